@@ -1,4 +1,4 @@
-// halfamp.hpp plus the CUDA back end.
+// halfamp.hpp plus the CUDAn engine.
 #pragma once
 
 #ifndef __CUDACC__

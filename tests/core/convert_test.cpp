@@ -7,7 +7,7 @@
 
 TEST_CASE_TEMPLATE("a pattern has the value that its fields give, and a value takes the nearest pattern", T,
                    halfamp::float16, halfamp::bfloat16, halfamp::float8_e4m3, halfamp::float8_e5m2) {
-  using layout = halfamp::detail::layout<halfamp::dtype_of<T>>;
+  using layout = halfamp::detail::encoding<halfamp::dtype_of<T>>;
   constexpr int digits = layout::mantissa_bits;
   // Up to the value that would follow the largest, which decides where overflow begins.
   std::vector<double> ladder;

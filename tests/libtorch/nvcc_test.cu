@@ -4,7 +4,7 @@
 #include "libtorch/support.hpp"
 
 TEST_CASE("a scaler from a file that g++ compiled works in one that nvcc compiled, on any device") {
-  CHECK_UNARY(halfamp::detail::aten::make_cuda_engine.load() != nullptr);
+  CHECK_UNARY(halfamp::detail::aten::make_cuda_passes.load() != nullptr);
   auto scaler = test::plain_scaler(4);
   const auto here = test::tensor({12}), on_host = test::tensor({16}).cpu();
   CHECK_EQ(scaler.unscale_gradients({here, on_host}).norm, 5);

@@ -22,7 +22,7 @@ TEST_CASE_TEMPLATE("each pattern of the top 16 bits is finite exactly when its f
 
 TEST_CASE_TEMPLATE("inspect agrees with long double over sizes, alignments, ranges and thread counts", T,
                    TEST_ELEMENTS) {
-  using layout = halfamp::detail::layout<halfamp::dtype_of<T>>;
+  using layout = halfamp::detail::encoding<halfamp::dtype_of<T>>;
   std::mt19937_64 random{sizeof(T)};
   for (int trial = 0; trial < (test::simulated ? 8 : 40); ++trial) {
     CAPTURE(trial);

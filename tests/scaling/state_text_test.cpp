@@ -27,7 +27,7 @@ TEST_CASE("the sample of version 1 opens, and is what is written") {
 TEST_CASE_TEMPLATE("any scale comes back with the same bits", Scale, float, double) {
   std::mt19937_64 random{1};
   for (int trial = 0; trial < 2000; ++trial) {
-    const auto finite = halfamp::detail::layout<halfamp::dtype_of<Scale>>::first_nonfinite;
+    const auto finite = halfamp::detail::encoding<halfamp::dtype_of<Scale>>::first_nonfinite;
     const halfamp::scale_state<Scale> state{test::from_bits<Scale>(trial < 9 ? trial : random() % finite)};
     REQUIRE(test::same(halfamp::state_from_text<Scale>(halfamp::to_text(state)).scale, state.scale));
   }

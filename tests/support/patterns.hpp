@@ -15,8 +15,8 @@ std::vector<T> every_pattern() {
 /// Each finite value of `Narrow`, the tie above it and that tie's neighbours in `Wide`; then the ends of `Wide`.
 template <class Narrow, class Wide>
 std::vector<Wide> around_ties() {
-  using narrow = halfamp::detail::layout<halfamp::dtype_of<Narrow>>;
-  using wide = halfamp::detail::layout<halfamp::dtype_of<Wide>>;
+  using narrow = halfamp::detail::encoding<halfamp::dtype_of<Narrow>>;
+  using wide = halfamp::detail::encoding<halfamp::dtype_of<Wide>>;
   std::vector<std::uint64_t> magnitudes{1, wide::first_nonfinite - 1, wide::first_nonfinite, wide::first_nonfinite + 1,
                                         wide::magnitude_mask};
   for (std::uint64_t bits = 0; bits < narrow::first_nonfinite; ++bits) {

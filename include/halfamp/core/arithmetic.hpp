@@ -139,7 +139,7 @@ HALFAMP_DETAIL_INLINE constexpr bool is_within(const double& value, double low, 
 
 inline constexpr double smallest_double = __builtin_bit_cast(double, std::uint64_t{1});
 inline constexpr double largest_double = 0x1.fffffffffffffp1023;
-inline constexpr std::uint64_t infinity_bits = layout<dtype::float64>::first_nonfinite;
+inline constexpr std::uint64_t infinity_bits = encoding<dtype::float64>::first_nonfinite;
 
 /// Whether a value is above zero. True for infinity and false for a NaN.
 HALFAMP_DETAIL_INLINE constexpr bool is_positive(const double& value) { return opaque_bits(value) - 1 < infinity_bits; }

@@ -17,7 +17,7 @@ HALFAMP_DETAIL_INLINE constexpr To bit_cast(const From& from) {
 
 template <dtype Format>
 HALFAMP_DETAIL_INLINE constexpr bool is_finite_bits(bits_t<Format> bits) {
-  return (bits & layout<Format>::magnitude_mask) < layout<Format>::first_nonfinite;
+  return (bits & encoding<Format>::magnitude_mask) < encoding<Format>::first_nonfinite;
 }
 
 /// A finite magnitude in a format with more mantissa bits and no fewer exponent bits: always exact.
@@ -52,8 +52,8 @@ HALFAMP_DETAIL_INLINE constexpr Word narrow_magnitude(Word magnitude) {
 /// Every NaN becomes the same positive NaN, as in CUDA's conversions.
 template <dtype To, dtype From>
 HALFAMP_DETAIL_INLINE constexpr bits_t<To> convert_bits(bits_t<From> bits) {
-  using to = layout<To>;
-  using from = layout<From>;
+  using to = encoding<To>;
+  using from = encoding<From>;
   if constexpr (sizeof(bits_t<To>) < 4 && sizeof(bits_t<From>) < 4) {
     return convert_bits<To, dtype::float32>(convert_bits<dtype::float32, From>(bits));
   } else if constexpr (To == From) {
@@ -77,7 +77,8 @@ HALFAMP_DETAIL_INLINE constexpr bits_t<To> convert_bits(bits_t<From> bits) {
 
 /// A format's largest finite value, as the bits of a float.
 template <dtype Format>
-inline constexpr std::uint32_t largest_bits = convert_bits<dtype::float32, Format>(layout<Format>::first_nonfinite - 1);
+inline constexpr std::uint32_t largest_bits =
+    convert_bits<dtype::float32, Format>(encoding<Format>::first_nonfinite - 1);
 
 /// The two types that arithmetic is done in.
 template <class T>

@@ -19,7 +19,7 @@ inline constexpr int dtype_count = 6;
 constexpr bool is_known(dtype type) { return static_cast<int>(type) < dtype_count; }
 
 template <class Bits, int ExponentBits, int MantissaBits, bool HasInfinity = true>
-struct binary_layout {
+struct binary_encoding {
   using bits = Bits;
   static constexpr int mantissa_bits = MantissaBits;
   static constexpr int bias = (1 << (ExponentBits - 1)) - 1;
@@ -34,18 +34,18 @@ struct binary_layout {
 };
 
 template <dtype Format>
-struct layout;
+struct encoding;
 // clang-format off
-template <> struct layout<dtype::float32> : binary_layout<std::uint32_t, 8, 23> {};
-template <> struct layout<dtype::float64> : binary_layout<std::uint64_t, 11, 52> {};
-template <> struct layout<dtype::float16> : binary_layout<std::uint16_t, 5, 10> {};
-template <> struct layout<dtype::bfloat16> : binary_layout<std::uint16_t, 8, 7> {};
-template <> struct layout<dtype::float8_e4m3> : binary_layout<std::uint8_t, 4, 3, false> {};
-template <> struct layout<dtype::float8_e5m2> : binary_layout<std::uint8_t, 5, 2> {};
+template <> struct encoding<dtype::float32> : binary_encoding<std::uint32_t, 8, 23> {};
+template <> struct encoding<dtype::float64> : binary_encoding<std::uint64_t, 11, 52> {};
+template <> struct encoding<dtype::float16> : binary_encoding<std::uint16_t, 5, 10> {};
+template <> struct encoding<dtype::bfloat16> : binary_encoding<std::uint16_t, 8, 7> {};
+template <> struct encoding<dtype::float8_e4m3> : binary_encoding<std::uint8_t, 4, 3, false> {};
+template <> struct encoding<dtype::float8_e5m2> : binary_encoding<std::uint8_t, 5, 2> {};
 // clang-format on
 
 template <dtype Format>
-using bits_t = typename layout<Format>::bits;
+using bits_t = typename encoding<Format>::bits;
 
 }  // namespace detail
 

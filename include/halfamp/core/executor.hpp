@@ -8,7 +8,7 @@
 
 namespace halfamp {
 
-/// `cpu_executor` or `cuda_executor`: a cheap handle on a back end, which its copies share.
+/// `cpu_executor` or `cuda_executor`: a cheap handle on an engine, which its copies share.
 template <class T>
 concept executor = std::copyable<T> && requires(const T& exec) {
   { detail::access::inside(exec) } -> std::convertible_to<std::shared_ptr<detail::memory_space>>;
@@ -16,7 +16,7 @@ concept executor = std::copyable<T> && requires(const T& exec) {
 
 namespace detail {
 
-/// The back end behind a handle. Beside being a memory_space it has these calls, none of which waits:
+/// The engine behind a handle. Beside being a memory_space it has these calls, none of which waits:
 ///
 ///     reduce(rows, make, finish)   runs the functor `make()` over the rows, then `finish(total)`
 ///     map(rows, make)              the same for a functor with no result
@@ -26,35 +26,35 @@ namespace detail {
 ///
 /// `make`, `finish` and `action` run where the memory is, so they may read and write it.
 template <executor Executor>
-auto& backend_of(const Executor& exec) {
+auto& engine_of(const Executor& exec) {
   return *access::inside(exec);
 }
 
 template <executor Executor>
-using backend_t = std::remove_reference_t<decltype(backend_of(std::declval<const Executor&>()))>;
+using engine_t = std::remove_reference_t<decltype(engine_of(std::declval<const Executor&>()))>;
 
-/// How a back end's threads count values in bins: see cpu/bin_counter.hpp.
-template <class Backend, int Bins>
+/// How an engine's threads count values in bins: see cpu/bin_counter.hpp.
+template <class Engine, int Bins>
 class bin_counter;
 
 /// Refuses a tensor that kernels could not use.
 template <executor Executor>
 void require_usable(const Executor& exec, const tensor_view& view) {
   validate(view);
-  backend_of(exec).require_reachable(view.data, view.count * size_of(view.type), [&] { return describe(view); });
+  engine_of(exec).require_reachable(view.data, view.count * size_of(view.type), [&] { return describe(view); });
 }
 
 /// Refuses the address of one value that kernels could not use.
 template <executor Executor, class T>
 void require_value(const Executor& exec, const T* value, std::string_view name) {
   if (value == nullptr) fail(name, " is a null pointer: give the address of a value in the executor's memory");
-  backend_of(exec).require_reachable(value, sizeof(T), [&] { return concat(name, " (at ", value, ')'); });
+  engine_of(exec).require_reachable(value, sizeof(T), [&] { return concat(name, " (at ", value, ')'); });
 }
 
 /// For work that sets state up, which a graph would do again on each replay.
 template <executor Executor>
 void require_not_capturing(const Executor& exec, std::string_view what) {
-  if (backend_of(exec).capturing()) fail(what, " while the stream is captured: do that before the capture begins");
+  if (engine_of(exec).capturing()) fail(what, " while the stream is captured: do that before the capture begins");
 }
 
 /// Room for a result, and the address that a kernel writes it to.

@@ -12,7 +12,7 @@
 
 namespace halfamp::detail {
 
-/// The part of a back end that results keep alive, and can reach without knowing its type.
+/// The part of an engine that results keep alive, and can reach without knowing its type.
 class memory_space {
  public:
   static constexpr std::size_t slot_bytes = 64;
@@ -50,7 +50,11 @@ class memory_space {
   }
 
  private:
+  friend class call_scope;
   friend class slot;
+
+  virtual void enter() {}
+  virtual void leave() noexcept {}
 
   void* take_slot() {
     const std::lock_guard lock{mutex_};
@@ -69,6 +73,19 @@ class memory_space {
   std::vector<std::shared_ptr<std::byte>> blocks_;
   std::vector<void*> free_;
   std::size_t slots_ = 0;
+};
+
+/// Spans one public call, so that the space asks about its device and its stream once and not for each piece of work.
+/// Scopes nest.
+class call_scope {
+ public:
+  explicit call_scope(memory_space& space) : space_(space) { space.enter(); }
+  call_scope(const call_scope&) = delete;
+  call_scope& operator=(const call_scope&) = delete;
+  ~call_scope() { space_.leave(); }
+
+ private:
+  memory_space& space_;
 };
 
 struct list_contents;

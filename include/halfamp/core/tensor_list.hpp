@@ -2,8 +2,8 @@
 #pragma once
 
 #include <halfamp/core/access.hpp>
-#include <halfamp/core/rows.hpp>
 #include <halfamp/core/tensor_view.hpp>
+#include <halfamp/engine/rows.hpp>
 
 #include <map>
 #include <memory>

@@ -1,4 +1,4 @@
-// The operations of core/scalar_isa.hpp on eight floats, with AVX2, FMA and F16C.
+// The operations of engine/scalar_isa.hpp on eight floats, with AVX2, FMA and F16C.
 #pragma once
 
 #include <halfamp/core/config.hpp>

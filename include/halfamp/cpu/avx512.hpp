@@ -1,4 +1,4 @@
-// The operations of core/scalar_isa.hpp on sixteen floats, with AVX-512.
+// The operations of engine/scalar_isa.hpp on sixteen floats, with AVX-512.
 #pragma once
 
 #include <halfamp/cpu/avx2.hpp>

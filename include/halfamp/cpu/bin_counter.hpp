@@ -8,7 +8,7 @@ namespace halfamp::detail {
 /// The partial result of a functor that makes a histogram of each row. The functor's maker calls `prepare`, and the
 /// functor calls `flush` on each run that `is_last`.
 template <int Bins>
-class bin_counter<cpu_backend, Bins> : public no_result {
+class bin_counter<cpu_engine, Bins> : public no_result {
  public:
   /// A thread's tables start as zeros, and each flush leaves them so.
   static void prepare() {}

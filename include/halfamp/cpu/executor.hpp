@@ -2,7 +2,7 @@
 #pragma once
 
 #include <halfamp/core/executor.hpp>
-#include <halfamp/cpu/backend.hpp>
+#include <halfamp/cpu/engine.hpp>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -31,21 +31,21 @@ class cpu_executor {
 #else
     const int count = 1;
 #endif
-    backend_ = std::make_shared<detail::cpu_backend>(count, set);
+    engine_ = std::make_shared<detail::cpu_engine>(count, set);
   }
 
   // Moving copies, so that no handle is ever empty.
   cpu_executor(const cpu_executor&) = default;
   cpu_executor& operator=(const cpu_executor&) = default;
 
-  [[nodiscard]] int threads() const { return backend_->threads; }
-  [[nodiscard]] instruction_set isa() const { return backend_->set; }
+  [[nodiscard]] int threads() const { return engine_->threads; }
+  [[nodiscard]] instruction_set isa() const { return engine_->set; }
 
  private:
   friend detail::access;
-  [[nodiscard]] const std::shared_ptr<detail::cpu_backend>& inside() const { return backend_; }
+  [[nodiscard]] const std::shared_ptr<detail::cpu_engine>& inside() const { return engine_; }
 
-  std::shared_ptr<detail::cpu_backend> backend_;
+  std::shared_ptr<detail::cpu_engine> engine_;
 };
 
 }  // namespace halfamp

@@ -1,12 +1,12 @@
 // Turns a functor into one compiled loop for each signature and instruction set, and runs it on part of a row.
 #pragma once
 
-#include <halfamp/core/pack.hpp>
-#include <halfamp/core/rows.hpp>
 #include <halfamp/cpu/avx2.hpp>
 #include <halfamp/cpu/avx512.hpp>
 #include <halfamp/cpu/instruction_set.hpp>
 #include <halfamp/cpu/neon.hpp>
+#include <halfamp/engine/pack.hpp>
+#include <halfamp/engine/rows.hpp>
 
 #include <algorithm>
 #include <cstring>

@@ -1,4 +1,4 @@
-// The operations of core/scalar_isa.hpp on four floats, with the NEON that every 64-bit Arm processor has.
+// The operations of engine/scalar_isa.hpp on four floats, with the NEON that every 64-bit Arm processor has.
 #pragma once
 
 #include <halfamp/core/config.hpp>

@@ -7,7 +7,7 @@ namespace halfamp::detail {
 
 /// As in cpu/bin_counter.hpp. A block's threads share one table.
 template <int Bins>
-class bin_counter<cuda_backend, Bins> : public no_result {
+class bin_counter<cuda_engine, Bins> : public no_result {
  public:
   /// Called by one thread of each block.
   __device__ __forceinline__ static void prepare() {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <halfamp/core/executor.hpp>
-#include <halfamp/cuda/backend.cuh>
+#include <halfamp/cuda/engine.cuh>
 
 namespace halfamp {
 
@@ -17,7 +17,7 @@ class cuda_executor {
 
   /// Works on the device that is current now, and no call changes which device is current. Allocates about 100 KiB.
   /// Refused while the stream is being captured.
-  explicit cuda_executor(cudaStream_t stream) : backend_(std::make_shared<detail::cuda_backend>(stream)) {}
+  explicit cuda_executor(cudaStream_t stream) : engine_(std::make_shared<detail::cuda_engine>(stream)) {}
 
   // Moving copies, so that no handle is ever empty.
   cuda_executor(const cuda_executor&) = default;
@@ -25,16 +25,16 @@ class cuda_executor {
 
   /// Changes the stream of this handle, of its copies, and so of all that is built on it. The new stream waits for
   /// this executor's earlier work, and the host does not.
-  void set_stream(cudaStream_t stream) { backend_->set_stream(stream); }
+  void set_stream(cudaStream_t stream) { engine_->set_stream(stream); }
 
-  [[nodiscard]] cudaStream_t stream() const { return backend_->stream(); }
-  [[nodiscard]] int device() const { return backend_->device; }
+  [[nodiscard]] cudaStream_t stream() const { return engine_->stream(); }
+  [[nodiscard]] int device() const { return engine_->device; }
 
  private:
   friend detail::access;
-  [[nodiscard]] const std::shared_ptr<detail::cuda_backend>& inside() const { return backend_; }
+  [[nodiscard]] const std::shared_ptr<detail::cuda_engine>& inside() const { return engine_; }
 
-  std::shared_ptr<detail::cuda_backend> backend_;
+  std::shared_ptr<detail::cuda_engine> engine_;
 };
 
 }  // namespace halfamp

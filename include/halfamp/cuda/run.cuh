@@ -1,8 +1,8 @@
 // One thread's share of a tile: the packs that a functor gets in one call, held in registers.
 #pragma once
 
-#include <halfamp/core/pack.hpp>
 #include <halfamp/cuda/tiles.cuh>
+#include <halfamp/engine/pack.hpp>
 
 #include <cuda_runtime.h>
 

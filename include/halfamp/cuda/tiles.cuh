@@ -1,7 +1,7 @@
 // How rows are cut into tiles, one block's work at a time, and the table of them that a launch carries.
 #pragma once
 
-#include <halfamp/core/rows.hpp>
+#include <halfamp/engine/rows.hpp>
 
 #include <span>
 

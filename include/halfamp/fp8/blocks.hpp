@@ -97,7 +97,7 @@ void require_exponents(const Executor& exec, const From* source, const To* targe
   const std::size_t blocks = mx_blocks(count);
   if (blocks != 0 && exponents == nullptr) fail("exponents is a null pointer: give ", blocks, " bytes, one a block");
   const auto name = [&] { return concat("exponents (", blocks, " bytes at ", exponents, ')'); };
-  backend_of(exec).require_reachable(exponents, blocks, name);
+  engine_of(exec).require_reachable(exponents, blocks, name);
   for (const tensor_view& tensor : {view_of(source, count, "source"), view_of(target, count, "target")})
     if (overlap(tensor, {exponents, blocks, dtype::float8_e4m3}))
       fail(name(), " overlaps ", describe(tensor), ": give each its own memory");
@@ -114,7 +114,7 @@ pending<quantized_blocks> quantize_blocks(const Executor& exec, const From* sour
   detail::require_exponents(exec, source, target, exponents, count);
   detail::new_result<quantized_blocks> result{exec};
   using functor = detail::quantize_each_block<dtype_of<From>, dtype_of<Fp8>>;
-  detail::reduce_row(detail::backend_of(exec), row, detail::ready<functor>{{exponents, mx_blocks(count)}},
+  detail::reduce_row(detail::engine_of(exec), row, detail::ready<functor>{{exponents, mx_blocks(count)}},
                      detail::write_quantized_blocks{result.address});
   return std::move(result.value);
 }
@@ -127,8 +127,7 @@ void dequantize_blocks(const Executor& exec, const Fp8* source, To* target, cons
   const detail::row<2> row = detail::fp8_row<To, Fp8>(exec, source, target, count);
   detail::require_exponents(exec, source, target, exponents, count);
   using functor = detail::dequantize_each_block<dtype_of<Fp8>, dtype_of<To>>;
-  if (count != 0)
-    detail::backend_of(exec).map(detail::only(row), detail::ready<functor>{{exponents, mx_blocks(count)}});
+  if (count != 0) detail::engine_of(exec).map(detail::only(row), detail::ready<functor>{{exponents, mx_blocks(count)}});
 }
 
 }  // namespace halfamp

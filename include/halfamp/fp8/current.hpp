@@ -33,12 +33,12 @@ template <executor Executor, class From, class Fp8>
                                           const current_options& options = {}) {
   const detail::row<2> row = detail::fp8_row<From, Fp8>(exec, source, target, count);
   detail::new_result<quantized> result{exec};
-  auto& backend = detail::backend_of(exec);
-  detail::reduce_row(backend, detail::row<1>{{row.data[0]}, count, 0, 0, 0},
+  auto& engine = detail::engine_of(exec);
+  detail::reduce_row(engine, detail::row<1>{{row.data[0]}, count, 0, 0, 0},
                      detail::ready<detail::find_amax<dtype_of<From>>>{},
                      detail::choose_current_scale<dtype_of<Fp8>>{options, result.address});
   using functor = detail::scale_values<dtype_of<From>, dtype_of<Fp8>>;
-  if (count != 0) backend.map(detail::only(row), detail::with_factor<functor>{&result.address->scale});
+  if (count != 0) engine.map(detail::only(row), detail::with_factor<functor>{&result.address->scale});
   return std::move(result.value);
 }
 
@@ -51,7 +51,7 @@ void dequantize(const Executor& exec, const Fp8* source, To* target, std::size_t
   if (detail::overlap(detail::view_of(target, count, {}), detail::view_of(inverse_scale, 1, {})))
     detail::fail("inverse_scale lies inside the target: keep it in memory of its own");
   using functor = detail::scale_values<dtype_of<Fp8>, dtype_of<To>>;
-  if (count != 0) detail::backend_of(exec).map(detail::only(row), detail::with_factor<functor>{inverse_scale});
+  if (count != 0) detail::engine_of(exec).map(detail::only(row), detail::with_factor<functor>{inverse_scale});
 }
 
 /// With the scale that the source was made with, by current or by delayed scaling, whatever has been updated since.

@@ -11,9 +11,9 @@ namespace halfamp {
 namespace detail {
 
 /// What `update_all` needs of a scaler.
-template <class Backend>
+template <class Engine>
 struct delayed_handle {
-  Backend* backend;
+  Engine* engine;
   delayed_memory* memory;
 };
 
@@ -30,7 +30,7 @@ class delayed_scaler {
   explicit delayed_scaler(const Executor& exec, const delayed_options& options = {}) : exec_(exec), options_(options) {
     detail::validate(options);
     detail::require_not_capturing(exec, "a delayed_scaler is being made");
-    block_ = backend().allocate(sizeof(detail::delayed_memory) + sizeof(float) * capacity());
+    block_ = engine().allocate(sizeof(detail::delayed_memory) + sizeof(float) * capacity());
     load({.format = dtype_of<Fp8>});
   }
 
@@ -44,14 +44,14 @@ class delayed_scaler {
     const detail::row<2> row = detail::fp8_row<From, Fp8>(exec_, source, target, count);
     detail::new_result<quantized> result{exec_};
     using functor = detail::scale_to_fp8<dtype_of<From>, dtype_of<Fp8>>;
-    detail::reduce_row(backend(), row, detail::with_factor<functor>{scale_ptr()},
+    detail::reduce_row(engine(), row, detail::with_factor<functor>{scale_ptr()},
                        detail::record_amax<dtype_of<Fp8>>{memory(), result.address});
     return std::move(result.value);
   }
 
   /// Ends the step: its amax enters the history, and the scale becomes largest × 2^-margin / amax, from 2^-127 to
   /// the largest float. An amax that is 0 or not finite changes neither. Does not wait.
-  void update() { backend().each(1, detail::update_delayed<1>{{memory()}}); }
+  void update() { engine().each(1, detail::update_delayed<1>{{memory()}}); }
 
   /// Waits.
   [[nodiscard]] float scale() const { return read().scale; }
@@ -66,7 +66,7 @@ class delayed_scaler {
   [[nodiscard]] delayed_state state() const {
     const detail::delayed_memory held = read();
     std::vector<float> history(held.size);
-    if (held.size != 0) backend().read(history.data(), memory()->history(), sizeof(float) * held.size);
+    if (held.size != 0) engine().read(history.data(), memory()->history(), sizeof(float) * held.size);
     std::rotate(history.begin(), history.begin() + held.next, history.end());
     return {dtype_of<Fp8>, held.scale, std::move(history), detail::bit_cast<float>(held.step.bits),
             held.nonfinite_steps};
@@ -93,15 +93,15 @@ class delayed_scaler {
     held.next = held.size % held.capacity;
     held.choice = options_.amax;
     held.nonfinite_steps = state.nonfinite_steps;
-    backend().write(memory(), &held, sizeof held);
-    if (held.size != 0) backend().write(memory()->history(), state.history.data(), sizeof(float) * held.size);
-    backend().once(detail::resume_delayed{memory()});
+    engine().write(memory(), &held, sizeof held);
+    if (held.size != 0) engine().write(memory()->history(), state.history.data(), sizeof(float) * held.size);
+    engine().once(detail::resume_delayed{memory()});
   }
 
  private:
   friend detail::access;
 
-  [[nodiscard]] auto& backend() const { return detail::backend_of(exec_); }
+  [[nodiscard]] auto& engine() const { return detail::engine_of(exec_); }
   [[nodiscard]] std::uint32_t capacity() const { return static_cast<std::uint32_t>(options_.history); }
 
   [[nodiscard]] detail::delayed_memory* memory() const {
@@ -111,11 +111,11 @@ class delayed_scaler {
 
   [[nodiscard]] detail::delayed_memory read() const {
     detail::delayed_memory held;
-    backend().read(&held, memory(), sizeof held);
+    engine().read(&held, memory(), sizeof held);
     return held;
   }
 
-  [[nodiscard]] detail::delayed_handle<detail::backend_t<Executor>> inside() const { return {&backend(), memory()}; }
+  [[nodiscard]] detail::delayed_handle<detail::engine_t<Executor>> inside() const { return {&engine(), memory()}; }
 
   Executor exec_;
   delayed_options options_;

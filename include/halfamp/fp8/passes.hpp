@@ -7,7 +7,7 @@
 
 namespace halfamp::detail {
 
-inline constexpr std::uint32_t float_infinity_bits = layout<dtype::float32>::first_nonfinite;
+inline constexpr std::uint32_t float_infinity_bits = encoding<dtype::float32>::first_nonfinite;
 
 /// The scales whose inverse is finite too, as bits: 2^-127 to the largest float.
 inline constexpr std::uint32_t least_scale_bits = 0x00400000, greatest_scale_bits = float_infinity_bits - 1;
@@ -145,10 +145,10 @@ struct finish_with_no_values {
 };
 
 /// A reduction to an amax over one row, which may be empty.
-template <class Backend, int Streams, class Make, class Finish>
-void reduce_row(Backend& backend, const row<Streams>& one, const Make& make, const Finish& finish) {
-  if (one.count == 0) return backend.once(finish_with_no_values<Finish>{finish});
-  backend.reduce(only(one), make, finish);
+template <class Engine, int Streams, class Make, class Finish>
+void reduce_row(Engine& engine, const row<Streams>& one, const Make& make, const Finish& finish) {
+  if (one.count == 0) return engine.once(finish_with_no_values<Finish>{finish});
+  engine.reduce(only(one), make, finish);
 }
 
 }  // namespace halfamp::detail

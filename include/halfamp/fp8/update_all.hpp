@@ -31,10 +31,10 @@ void visit_scalers(Holder& holder, const Visit& visit) {
 /// one, or a range of those. Does not wait. Refuses a scaler that is given twice or was made with another executor.
 template <executor Executor, class... Scalers>
 void update_all(const Executor& exec, Scalers&&... scalers) {
-  auto& backend = detail::backend_of(exec);
+  auto& engine = detail::engine_of(exec);
   std::vector<detail::delayed_memory*> all;
-  [[maybe_unused]] const auto add = [&](const detail::delayed_handle<detail::backend_t<Executor>>& scaler) {
-    if (scaler.backend != &backend)
+  [[maybe_unused]] const auto add = [&](const detail::delayed_handle<detail::engine_t<Executor>>& scaler) {
+    if (scaler.engine != &engine)
       detail::fail("scaler ", all.size(), " of update_all was made with another executor: update it with that one");
     all.push_back(scaler.memory);
   };
@@ -47,7 +47,7 @@ void update_all(const Executor& exec, Scalers&&... scalers) {
     const std::size_t count = std::min<std::size_t>(detail::scalers_per_launch, all.size() - done);
     detail::update_delayed<detail::scalers_per_launch> action{};
     std::copy_n(all.data() + done, count, action.scalers);
-    backend.each(static_cast<std::uint32_t>(count), action);
+    engine.each(static_cast<std::uint32_t>(count), action);
   }
 }
 

@@ -27,8 +27,8 @@ std::uint64_t largest_finite(std::span<const std::byte> bytes) {
   const std::size_t count = bytes.size() / sizeof(word);
   word largest = 0;
   const auto take = [&](std::size_t i) {
-    const auto magnitude = static_cast<word>(load_element<bits_t<Format>>(bytes, i) & layout<Format>::magnitude_mask);
-    const word finite = magnitude < static_cast<word>(layout<Format>::first_nonfinite) ? word{-1} : word{0};
+    const auto magnitude = static_cast<word>(load_element<bits_t<Format>>(bytes, i) & encoding<Format>::magnitude_mask);
+    const word finite = magnitude < static_cast<word>(encoding<Format>::first_nonfinite) ? word{-1} : word{0};
     largest = std::max(largest, static_cast<word>(magnitude & finite));
   };
   std::size_t i = 0;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <halfamp/core/executor.hpp>
-#include <halfamp/core/rows.hpp>
+#include <halfamp/engine/rows.hpp>
 #include <halfamp/ops/stochastic.hpp>
 
 namespace halfamp {
@@ -61,7 +61,7 @@ template <executor Executor, class From, class To>
 void cast(const Executor& exec, const From* source, To* target, std::size_t count) {
   const detail::row<2> row = detail::conversion_row(exec, source, target, count);
   if (count == 0) return;
-  detail::backend_of(exec).map(detail::only(row), detail::ready<detail::copy_values<dtype_of<From>, dtype_of<To>>>{});
+  detail::engine_of(exec).map(detail::only(row), detail::ready<detail::copy_values<dtype_of<From>, dtype_of<To>>>{});
 }
 
 /// Names the random bits of one stochastic `cast`. Change `step` from call to call, and `tensor` within a step.
@@ -81,7 +81,7 @@ void cast(const Executor& exec, const From* source, To* target, std::size_t coun
                 "stochastic rounding goes from float or a narrower type to bfloat16");
   if (count == 0) return;
   const auto key = detail::random_key::of_step(rounding.seed, rounding.step).of_tensor(rounding.tensor);
-  detail::backend_of(exec).map(detail::only(row), detail::ready<detail::round_values<dtype_of<From>>>{{{}, key}});
+  detail::engine_of(exec).map(detail::only(row), detail::ready<detail::round_values<dtype_of<From>>>{{{}, key}});
 }
 
 /// Either cast, between two contiguous ranges of one size.

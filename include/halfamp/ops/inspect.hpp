@@ -39,7 +39,7 @@ struct raise_flag {
 template <executor Executor>
 pending<tensor_stats> inspect_rows(const Executor& exec, std::span<const row<1>> rows) {
   new_result<tensor_stats> stats{exec};
-  backend_of(exec).reduce(rows, measure_as_stored{}, write_stats{stats.address});
+  engine_of(exec).reduce(rows, measure_as_stored{}, write_stats{stats.address});
   return std::move(stats.value);
 }
 
@@ -48,7 +48,7 @@ pending<tensor_stats> inspect_rows(const Executor& exec, std::span<const row<1>>
 /// Reads each element once and writes none. Does not wait. The same bits on every run.
 template <executor Executor>
 [[nodiscard]] pending<tensor_stats> inspect(const Executor& exec, const tensor_list& tensors) {
-  detail::backend_of(exec).require_reachable(tensors);
+  detail::engine_of(exec).require_reachable(tensors);
   return detail::inspect_rows(exec, detail::rows_of(detail::access::inside(tensors)));
 }
 
@@ -84,10 +84,10 @@ template <executor Executor, class Flag>
 void find_nonfinite(const Executor& exec, const tensor_list& tensors, Flag* found_inf) {
   static_assert(std::is_arithmetic_v<Flag> && !std::is_const_v<Flag>, "found_inf must point to a writable number");
   detail::require_value(exec, found_inf, "found_inf");
-  auto& backend = detail::backend_of(exec);
-  backend.require_reachable(tensors);
-  backend.reduce(detail::rows_of(detail::access::inside(tensors)), detail::measure_as_stored{},
-                 detail::raise_flag<Flag>{found_inf});
+  auto& engine = detail::engine_of(exec);
+  engine.require_reachable(tensors);
+  engine.reduce(detail::rows_of(detail::access::inside(tensors)), detail::measure_as_stored{},
+                detail::raise_flag<Flag>{found_inf});
 }
 
 }  // namespace halfamp

@@ -58,15 +58,15 @@ struct measure {
 
   template <real T>
   HALFAMP_DETAIL_INLINE static bits_t<real_format<T>> magnitude_bits(T x) {
-    return opaque_bits(x) & layout<real_format<T>>::magnitude_mask;
+    return opaque_bits(x) & encoding<real_format<T>>::magnitude_mask;
   }
 
   /// The bits of the least float, or double for doubles, that is too large.
   template <dtype Format>
   [[nodiscard]] HALFAMP_DETAIL_INLINE auto first_overflow() const {
-    constexpr auto infinity = layout < Format == dtype::float64 ? Format : dtype::float32 > ::first_nonfinite;
+    constexpr auto infinity = encoding < Format == dtype::float64 ? Format : dtype::float32 > ::first_nonfinite;
     if constexpr (size_of(Format) == 2) {
-      constexpr std::uint32_t half_a_step = 1U << (22 - layout<Format>::mantissa_bits);
+      constexpr std::uint32_t half_a_step = 1U << (22 - encoding<Format>::mantissa_bits);
       return in_element_type ? largest_bits<Format> + half_a_step : infinity;
     } else {
       return infinity;

@@ -2,7 +2,7 @@
 // on how the work is divided.
 #pragma once
 
-#include <halfamp/core/pack.hpp>
+#include <halfamp/engine/pack.hpp>
 
 namespace halfamp::detail {
 

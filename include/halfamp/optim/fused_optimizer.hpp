@@ -38,7 +38,7 @@ class fused_optimizer {
     detail::require_not_capturing(exec, "an optimizer is being made");
     detail::require_rate("lr", options.lr);
     detail::require_rate("weight_decay", options.weight_decay);
-    backend().once(detail::assign<detail::optimizer_memory>{memory(), {options.lr, 0}});
+    engine().once(detail::assign<detail::optimizer_memory>{memory(), {options.lr, 0}});
   }
 
   /// Adds a tensor under the next index, and gives 16-bit weights a float master copy of their present values.
@@ -112,9 +112,8 @@ class fused_optimizer {
       detail::fail("the verdict comes from another executor: make the scaler and the optimizer from the same one");
     parameters_.warn_if_unchecked(detail::access::inside(decided).subject);
     const verdict* address = decided.ptr();
-    backend().reduce(std::span<const row>{rows_},
-                     detail::make_fused_pass<Rule>{rule_, memory(), address, options_.seed},
-                     detail::count_step{memory(), address});
+    engine().reduce(std::span<const row>{rows_}, detail::make_fused_pass<Rule>{rule_, memory(), address, options_.seed},
+                    detail::count_step{memory(), address});
     may_have_steps_ = true;
     resumed_empty_ = false;
   }
@@ -124,7 +123,7 @@ class fused_optimizer {
   void set_lr(double lr) {
     detail::require_rate("lr", lr);
     detail::require_not_capturing(exec_, "set_lr was called");
-    backend().once(detail::assign<double>{&memory()->lr, lr});
+    engine().once(detail::assign<double>{&memory()->lr, lr});
     options_.lr = lr;
   }
 
@@ -144,7 +143,7 @@ class fused_optimizer {
   void set_steps(std::int64_t steps) {
     if (steps < 0 || steps >> 62 != 0) detail::fail("steps is ", steps, ": give a count from 0 to below 2^62");
     detail::require_not_capturing(exec_, "set_steps was called");
-    backend().once(detail::assign<std::int64_t>{&memory()->steps, steps});
+    engine().once(detail::assign<std::int64_t>{&memory()->steps, steps});
     for (row& r : rows_) r.settings.missed_steps = std::min(r.settings.missed_steps, steps);
     may_have_steps_ = true;
     resumed_empty_ = steps != 0 && parameters_.size() == 0;
@@ -185,7 +184,7 @@ class fused_optimizer {
  private:
   using row = detail::row_for<detail::fused_pass<Rule>>;
 
-  [[nodiscard]] auto& backend() const { return detail::backend_of(exec_); }
+  [[nodiscard]] auto& engine() const { return detail::engine_of(exec_); }
 
   [[nodiscard]] detail::slot& slot() const {
     if (!slot_) detail::fail("this optimizer was moved from: use the one that it was moved to");
@@ -277,7 +276,7 @@ class fused_optimizer {
 
     // All is allocated before anything is written, so that running out of memory leaves the caller's buffers alone.
     const std::size_t phase = detail::begin_of(weights) / size_of(weights.type) % 4;
-    const auto buffer = [&](float* own) { return own != nullptr ? own : arena_.take(backend(), r.count, phase); };
+    const auto buffer = [&](float* own) { return own != nullptr ? own : arena_.take(engine(), r.count, phase); };
     void** moment = r.data + detail::first_moment_stream;
     const auto kept = static_cast<std::size_t>(moments());
     if (master) r.data[detail::exact_stream] = buffer(options.master);
@@ -286,7 +285,7 @@ class fused_optimizer {
     const auto is_new = [&](const float* own) { return own == nullptr || !options.keep_contents; };
     if (master && is_new(options.master)) fill_master(r, weights.type);
     for (std::size_t i = 0; i < kept; ++i)
-      if (is_new(options.moments[i])) backend().zero(moment[i], r.count * sizeof(float));
+      if (is_new(options.moments[i])) engine().zero(moment[i], r.count * sizeof(float));
     return r;
   }
 

@@ -1,7 +1,7 @@
 // The one pass that unscales and clips gradients, runs an update rule, and writes the weights in their own type.
 #pragma once
 
-#include <halfamp/core/rows.hpp>
+#include <halfamp/engine/rows.hpp>
 #include <halfamp/ops/multiplier.hpp>
 #include <halfamp/ops/stochastic.hpp>
 #include <halfamp/optim/update_rule.hpp>

@@ -1,7 +1,7 @@
 // What an update rule is, and the settings that go with any rule.
 #pragma once
 
-#include <halfamp/core/pack_math.hpp>
+#include <halfamp/engine/pack_math.hpp>
 
 #include <array>
 #include <cstdint>

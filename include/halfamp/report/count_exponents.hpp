@@ -31,10 +31,10 @@ struct exponent_counts {
   }
 };
 
-template <class Backend>
+template <class Engine>
 struct count_exponents {
   using formats = any_format;
-  using partial = bin_counter<Backend, exponent_counts::size>;
+  using partial = bin_counter<Engine, exponent_counts::size>;
   static constexpr int streams = 1;
   static constexpr unsigned reads = 1, writes = 0;
 
@@ -68,7 +68,7 @@ struct count_exponents {
  private:
   /// Added to a magnitude, this carries out of it for just those that are not finite, and leaves them the smallest.
   template <real T>
-  static constexpr auto carry = bits_t<real_format<T>>{1} << layout<real_format<T>>::mantissa_bits;
+  static constexpr auto carry = bits_t<real_format<T>>{1} << encoding<real_format<T>>::mantissa_bits;
 
   HALFAMP_DETAIL_ANY_CALLEE
   template <class Pack, std::size_t... I>
@@ -76,7 +76,7 @@ struct count_exponents {
                                                std::index_sequence<I...>) {
     using isa = typename Pack::isa;
     using value = typename Pack::value;
-    constexpr auto mask = layout<real_format<value>>::magnitude_mask;
+    constexpr auto mask = encoding<real_format<value>>::magnitude_mask;
     const typename isa::words magnitudes[] = {__builtin_bit_cast(typename isa::words, x.part[I]) & mask...};
     (isa::max(top, (magnitudes[I] + carry<value>)&mask), ...);
     std::conditional_t<std::is_same_v<value, float>, typename isa::words, std::uint32_t> bins[sizeof...(I)];
@@ -110,10 +110,10 @@ struct count_exponents {
 };
 
 /// Fills `results`, which has room for each index in the list. Does not wait.
-template <class Backend>
-void count_list(Backend& backend, const tensor_list& tensors, exponent_counts* results) {
-  backend.zero(results, tensors.size() * sizeof *results);
-  backend.map(rows_of(access::inside(tensors)), count_exponents<Backend>{results});
+template <class Engine>
+void count_list(Engine& engine, const tensor_list& tensors, exponent_counts* results) {
+  engine.zero(results, tensors.size() * sizeof *results);
+  engine.map(rows_of(access::inside(tensors)), count_exponents<Engine>{results});
 }
 
 /// The index under which a tensor is counted: its own, unless the same range came before it.

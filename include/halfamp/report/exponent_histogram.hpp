@@ -23,7 +23,7 @@ struct format_range {
 
 template <dtype Format>
 constexpr format_range range_of() {
-  using format = layout<Format>;
+  using format = encoding<Format>;
   return {1 - format::bias - format::mantissa_bits, 1 - format::bias,
           detail::bit_cast<double>(convert_bits<dtype::float64, Format>(format::first_nonfinite - 1))};
 }

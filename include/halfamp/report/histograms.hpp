@@ -11,12 +11,12 @@ template <executor Executor>
 [[nodiscard]] std::vector<exponent_histogram> histograms(const Executor& exec, const tensor_list& tensors) {
   if (tensors.empty()) return {};
   detail::require_not_capturing(exec, "histograms are asked for on the host");
-  auto& backend = detail::backend_of(exec);
-  backend.require_reachable(tensors);
-  const auto memory = backend.allocate(tensors.size() * sizeof(detail::exponent_counts));
+  auto& engine = detail::engine_of(exec);
+  engine.require_reachable(tensors);
+  const auto memory = engine.allocate(tensors.size() * sizeof(detail::exponent_counts));
   auto* results = reinterpret_cast<detail::exponent_counts*>(memory.get());
-  detail::count_list(backend, tensors, results);
-  return detail::read_histograms(backend, tensors, results);
+  detail::count_list(engine, tensors, results);
+  return detail::read_histograms(engine, tensors, results);
 }
 
 }  // namespace halfamp

@@ -40,8 +40,8 @@ class recorder {
     }
     const detail::timeline_cursor cursor{};
     const auto spans = static_cast<std::uint32_t>(options.spans), tensors = static_cast<std::uint32_t>(watched.size());
-    block_ = backend().allocate(sizeof cursor + spans * sizeof(step_span) +
-                                tensors * (sizeof(detail::watched_tensor) + sizeof(detail::exponent_counts)));
+    block_ = engine().allocate(sizeof cursor + spans * sizeof(step_span) +
+                               tensors * (sizeof(detail::watched_tensor) + sizeof(detail::exponent_counts)));
     memory_.cursor = reinterpret_cast<detail::timeline_cursor*>(block_.get());
     memory_.spans = reinterpret_cast<step_span*>(memory_.cursor + 1);
     memory_.tensors = reinterpret_cast<detail::watched_tensor*>(memory_.spans + spans);
@@ -49,8 +49,8 @@ class recorder {
     memory_.span_capacity = spans;
     memory_.tensor_count = tensors;
     memory_.rank = options.rank.value_or(-1);
-    backend().write(memory_.cursor, &cursor, sizeof cursor);
-    if (tensors != 0) backend().write(memory_.tensors, watched.data(), tensors * sizeof watched[0]);
+    engine().write(memory_.cursor, &cursor, sizeof cursor);
+    if (tensors != 0) engine().write(memory_.tensors, watched.data(), tensors * sizeof watched[0]);
   }
 
   recorder(recorder&&) noexcept = default;
@@ -101,7 +101,7 @@ class recorder {
     const auto watched = fetch(memory_.tensors, gradients_.size());
     std::vector<exponent_histogram> histograms(gradients_.size());
     if (cursor.totals.samples != 0 && !gradients_.empty())
-      histograms = detail::read_histograms(backend(), gradients_, memory_.counts);
+      histograms = detail::read_histograms(engine(), gradients_, memory_.counts);
 
     run_report report{cursor.totals, fetch(memory_.spans, cursor.spans), {}};
     for (std::size_t i = 0; i < gradients_.size(); ++i) {
@@ -113,7 +113,7 @@ class recorder {
   }
 
  private:
-  [[nodiscard]] auto& backend() const { return detail::backend_of(exec_); }
+  [[nodiscard]] auto& engine() const { return detail::engine_of(exec_); }
   [[nodiscard]] dtype format_of(std::size_t index) const { return format_.value_or(gradients_[index].type); }
 
   [[nodiscard]] const detail::recorder_memory& memory() const {
@@ -124,36 +124,36 @@ class recorder {
   template <class T>
   [[nodiscard]] std::vector<T> fetch(const T* from, std::size_t count) const {
     std::vector<T> values(count);
-    if (count != 0) backend().read(values.data(), from, count * sizeof(T));
+    if (count != 0) engine().read(values.data(), from, count * sizeof(T));
     return values;
   }
 
   template <class Scale, class State, class Verdict>
   void add_step(const State& state, const scale_rule& rule, const Verdict& outcome) {
-    backend().once(detail::record_step<State, Verdict>{memory(), state, outcome,
-                                                       detail::rounded_to<Scale>(rule.min_scale),
-                                                       detail::rounded_to<Scale>(rule.max_scale)});
+    engine().once(detail::record_step<State, Verdict>{memory(), state, outcome,
+                                                      detail::rounded_to<Scale>(rule.min_scale),
+                                                      detail::rounded_to<Scale>(rule.max_scale)});
   }
 
   template <class State>
   void add_sample(const State& state, const tensor_list& gradients) {
     const detail::record_sample<State> action{memory(), state};
     require_same_shape(gradients);
-    backend().require_reachable(gradients);
-    if (!gradients.empty()) detail::count_list(backend(), gradients, memory_.counts);
-    backend().each(memory_.tensor_count + 1, action);
+    engine().require_reachable(gradients);
+    if (!gradients.empty()) detail::count_list(engine(), gradients, memory_.counts);
+    engine().each(memory_.tensor_count + 1, action);
   }
 
   template <class T>
   [[nodiscard]] detail::carried<T> from_host(const T& value) const {
-    if (backend().capturing())
+    if (engine().capturing())
       detail::fail("every replay of this capture would record the same host values: give the recorder a loss_scaler");
     return {value};
   }
 
   /// Another executor's stream could still be writing the value.
   void require_own(const detail::memory_space& space, std::string_view what) const {
-    if (&space != &backend()) detail::fail("the ", what, " is from another executor: give the recorder that executor");
+    if (&space != &engine()) detail::fail("the ", what, " is from another executor: give the recorder that executor");
   }
 
   template <class Scale>

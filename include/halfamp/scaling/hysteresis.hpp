@@ -69,7 +69,7 @@ void update_scale_hysteresis(const Executor& exec, Scale* scale, int* growth_tra
       if (a.begin < b->end && b->begin < a.end)
         detail::fail(a.name, " overlaps ", b->name, ": give each its own value");
 
-  detail::backend_of(exec).once(
+  detail::engine_of(exec).once(
       detail::update_in_place<Scale, Flag>{scale, growth_tracker, hysteresis_tracker, found_inf, rule});
 }
 

@@ -117,10 +117,10 @@ class loss_scaler {
   friend detail::access;
 
   [[nodiscard]] detail::scaler_inside<Scale> inside() const {
-    return {&memory()->state, !counts_checks() || !record_.empty(), &backend()};
+    return {&memory()->state, !counts_checks() || !record_.empty(), &engine()};
   }
 
-  [[nodiscard]] auto& backend() const { return detail::backend_of(exec_); }
+  [[nodiscard]] auto& engine() const { return detail::engine_of(exec_); }
 
   [[nodiscard]] detail::slot& slot() const {
     if (!slot_) detail::fail("this loss_scaler was moved from: use the one that it was moved to");
@@ -132,10 +132,10 @@ class loss_scaler {
   }
 
   /// A graph's replays check and update unseen by the host.
-  [[nodiscard]] bool counts_checks() const { return !captured_ && !backend().capturing(); }
+  [[nodiscard]] bool counts_checks() const { return !captured_ && !engine().capturing(); }
 
   void write(const scale_state<Scale>& state) {
-    backend().once(detail::assign<detail::scaler_memory<Scale>>{memory(), {state}});
+    engine().once(detail::assign<detail::scaler_memory<Scale>>{memory(), {state}});
     record_.clear();
   }
 
@@ -147,7 +147,7 @@ class loss_scaler {
 
   void admit(const tensor_list& gradients, const check_options& options) {
     detail::validate(options);
-    backend().require_reachable(gradients);
+    engine().require_reachable(gradients);
     if (!options.staging && counts_checks()) record_.require_unseen(detail::access::inside(gradients));
   }
 
@@ -169,8 +169,8 @@ class loss_scaler {
   void judge(const tensor_list& gradients, const check_options& options, bool in_element_type, verdict* result) {
     const auto& list = detail::access::inside(gradients);
     const detail::inverse_scale<Scale> inverse{memory(), options.divisor};
-    backend().reduce(detail::rows_of(list), detail::make_unscaling<Scale, Functor>{inverse, in_element_type},
-                     detail::write_verdict<Scale>{inverse, detail::clip_limit(options), result, Functor::writes != 0});
+    engine().reduce(detail::rows_of(list), detail::make_unscaling<Scale, Functor>{inverse, in_element_type},
+                    detail::write_verdict<Scale>{inverse, detail::clip_limit(options), result, Functor::writes != 0});
     record(gradients);
   }
 
@@ -189,12 +189,12 @@ class loss_scaler {
   }
 
   void apply_factor(const tensor_list& gradients, verdict* result) {
-    backend().map(detail::rows_of(detail::access::inside(gradients)), detail::make_multiply{result});
-    backend().once(detail::assign<double>{&result->factor, 1});
+    engine().map(detail::rows_of(detail::access::inside(gradients)), detail::make_multiply{result});
+    engine().once(detail::assign<double>{&result->factor, 1});
   }
 
   void end_step(bool advance) {
-    backend().once(detail::end_step<Scale>{memory(), rule_, advance});
+    engine().once(detail::end_step<Scale>{memory(), rule_, advance});
     captured_ = !counts_checks();
     record_.clear();
   }

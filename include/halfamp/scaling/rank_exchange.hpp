@@ -53,16 +53,16 @@ class rank_exchange {
   void judge(const Executor& exec, const tensor_list& tensors, const make_unscaling<Scale, measure>& make,
              const write_verdict<Scale>& write, Reducer& reducer) {
     constexpr bool on_stream = gathers_on_stream<Reducer, Executor>;
-    auto& backend = backend_of(exec);
+    auto& engine = engine_of(exec);
     const int ranks = checked_ranks(reducer.ranks());
     const rank_settings settings{0, make.inverse.divisor, write.max_norm, checked_layout(reducer.layout())};
-    if (!on_stream && backend.capturing())
+    if (!on_stream && engine.capturing())
       fail("this reducer works on the host, so a graph cannot capture it: use one that takes the stream, such as ",
            "nccl_reducer, or check outside the capture");
-    rank_record* mine = reserve(backend, on_stream ? 1 + static_cast<std::size_t>(ranks) : 1);
+    rank_record* mine = reserve(engine, on_stream ? 1 + static_cast<std::size_t>(ranks) : 1);
 
     const auto measure_part = [&](std::span<const row<1>> rows, bool is_replicated, bool is_first) {
-      backend.reduce(rows, make, write_record<Scale>{mine, make.inverse.memory, settings, is_replicated, is_first});
+      engine.reduce(rows, make, write_record<Scale>{mine, make.inverse.memory, settings, is_replicated, is_first});
     };
     const auto& list = access::inside(tensors);
     if (settings.layout == gradients::sharded && list && list->has_replicated) {
@@ -74,11 +74,11 @@ class rank_exchange {
 
     if constexpr (on_stream) {
       reducer.all_gather(static_cast<const void*>(mine), static_cast<void*>(mine + 1), sizeof *mine, exec.stream());
-      backend.once(combine_and_conclude<Scale>{write, mine + 1, ranks});
+      engine.once(combine_and_conclude<Scale>{write, mine + 1, ranks});
     } else {
       rank_record copy{};
-      backend.read(&copy, mine, sizeof copy);
-      backend.once(conclude<Scale>{write, gather_on_host(reducer, copy, on_host_)});
+      engine.read(&copy, mine, sizeof copy);
+      engine.once(conclude<Scale>{write, gather_on_host(reducer, copy, on_host_)});
     }
   }
 

@@ -1,7 +1,7 @@
 // Unscales and clips libtorch's gradients by one norm, on however many devices they lie.
 #pragma once
 
-#include <halfamp/interop/libtorch/operations_engine.hpp>
+#include <halfamp/interop/libtorch/operation_passes.hpp>
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
@@ -24,7 +24,7 @@ class unscaler {
 
     summary total;
     for (const batch& tensors : batches) {
-      summary part = engine_for(tensors.device).measure(tensors, inverse, !clips && !is_one(inverse));
+      summary part = passes_for(tensors.device).measure(tensors, inverse, !clips && !is_one(inverse));
       if (!part.finite()) part.first_nonfinite = static_cast<std::uint32_t>(tensors.position(part.first_nonfinite));
       total.merge(part);
     }
@@ -32,7 +32,7 @@ class unscaler {
     verdict result = decide(total, inverse, max_norm);
     if (is_one(result.factor)) return result;
     for (const batch& tensors : batches) {
-      if (clips) engine_for(tensors.device).multiply(tensors, result.factor);
+      if (clips) passes_for(tensors.device).multiply(tensors, result.factor);
       tensors.commit();
     }
     result.factor = 1;
@@ -70,23 +70,23 @@ class unscaler {
     return batches;
   }
 
-  engine& engine_for(c10::Device device) {
-    std::unique_ptr<engine>& chosen = engines_[device];
+  device_passes& passes_for(c10::Device device) {
+    std::unique_ptr<device_passes>& chosen = passes_[device];
     if (chosen) return *chosen;
-    const auto make_cuda = make_cuda_engine.load();
+    const auto make_cuda = make_cuda_passes.load();
     if (own_kernels_ && device.is_cpu()) {
-      chosen = std::make_unique<cpu_engine>();
+      chosen = std::make_unique<cpu_passes>();
     } else if (own_kernels_ && device.is_cuda() && make_cuda != nullptr) {
       const c10::DeviceGuard on_device{device};
       chosen = make_cuda();
     } else {
-      chosen = std::make_unique<operations_engine>();
+      chosen = std::make_unique<operation_passes>();
     }
     return *chosen;
   }
 
   bool own_kernels_;
-  std::unordered_map<c10::Device, std::unique_ptr<engine>> engines_;
+  std::unordered_map<c10::Device, std::unique_ptr<device_passes>> passes_;
 };
 
 }  // namespace halfamp::detail::aten

@@ -1,7 +1,7 @@
 // The same two passes on libtorch's own operations, for a device that halfamp has no kernels for in this program.
 #pragma once
 
-#include <halfamp/interop/libtorch/engine.hpp>
+#include <halfamp/interop/libtorch/passes.hpp>
 
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_norm.h>
@@ -9,7 +9,7 @@
 
 namespace halfamp::detail::aten {
 
-class operations_engine final : public engine {
+class operation_passes final : public device_passes {
  public:
   /// A tensor's norm in double nearly always settles it. One that it leaves in doubt is measured on the host.
   summary measure(const batch& tensors, double factor, bool also_multiply) override {
@@ -75,7 +75,7 @@ class operations_engine final : public engine {
     return host_.measure(copy, factor, false);
   }
 
-  cpu_engine host_;
+  cpu_passes host_;
 };
 
 }  // namespace halfamp::detail::aten

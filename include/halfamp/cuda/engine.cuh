@@ -1,18 +1,15 @@
 // Launches functors on one device.
 #pragma once
 
-#include <halfamp/core/memory_space.hpp>
 #include <halfamp/cuda/kernels.cuh>
+#include <halfamp/cuda/memory.cuh>
 #include <halfamp/cuda/reach.cuh>
-#include <halfamp/cuda/stream.cuh>
 
 namespace halfamp::detail {
 
-class cuda_backend final : public memory_space {
+class cuda_engine final : public cuda_memory {
  public:
-  explicit cuda_backend(cudaStream_t stream) : device(current_device()), stream_(stream), reach_(device) {
-    if (stream_.capturing())
-      fail("a cuda_executor is being made while its stream is captured: do that before the capture begins");
+  explicit cuda_engine(cudaStream_t stream) : cuda_memory(stream), reach_(device) {
     int sm_count = 0;
     check_cuda(cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device), "cudaDeviceGetAttribute");
     max_blocks_ = static_cast<unsigned>(sm_count * blocks_per_sm);
@@ -21,66 +18,13 @@ class cuda_backend final : public memory_space {
     zero(scratch_.get(), sizeof(unsigned));
   }
 
-  const int device;
-
-  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
-
-  void set_stream(cudaStream_t stream) {
-    const device_scope scope{device};
-    stream_.set(stream);
-  }
-
-  std::shared_ptr<std::byte> allocate(std::size_t bytes) override {
-    const device_scope scope{device};
-    const relaxed_capture_scope relaxed;
-    void* block = nullptr;
-    check_cuda(cudaMalloc(&block, bytes), "cudaMalloc");
-    return {static_cast<std::byte*>(block), [](std::byte* address) {
-              const relaxed_capture_scope relaxed_again;
-              discard_cuda(cudaFree(address));
-            }};
-  }
-
-  /// Large blocks come in pages of 2 MiB, so a few bytes more would cost most tensors a whole page.
-  [[nodiscard]] bool wants_stagger() const override { return false; }
-
-  void read(void* host, const void* from, std::size_t bytes) override {
-    const device_scope scope{device};
-    if (stream_.capturing())
-      fail(
-          "a value was asked for on the host while the stream is captured, and nothing runs then: give ptr() or "
-          "scale_ptr() to a kernel, or ask after the graph has been launched");
-    stream_.enqueue([&](cudaStream_t on) {
-      check_cuda(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, on), "cudaMemcpyAsync");
-      check_cuda(cudaStreamSynchronize(on), "cudaStreamSynchronize");
-    });
-  }
-
-  void write(void* to, const void* host, std::size_t bytes) override {
-    const device_scope scope{device};
-    stream_.enqueue([&](cudaStream_t on) {
-      check_cuda(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, on), "cudaMemcpyAsync");
-      check_cuda(cudaStreamSynchronize(on), "cudaStreamSynchronize");
-    });
-  }
-
-  void zero(void* to, std::size_t bytes) override {
-    const device_scope scope{device};
-    stream_.enqueue([&](cudaStream_t on) { check_cuda(cudaMemsetAsync(to, 0, bytes, on), "cudaMemsetAsync"); });
-  }
-
-  bool capturing() override {
-    const device_scope scope{device};
-    return stream_.capturing();
-  }
-
   void require_reachable(const void* data, std::size_t bytes, const auto& describe) {
-    const device_scope scope{device};
+    const call_scope call{*this};
     reach_.require(data, bytes, describe);
   }
 
   void require_reachable(const tensor_list& tensors) {
-    const device_scope scope{device};
+    const call_scope call{*this};
     reach_.require(access::inside(tensors));
   }
 
@@ -130,17 +74,6 @@ class cuda_backend final : public memory_space {
     return static_cast<unsigned>(std::clamp<std::uint64_t>(tiles, 1, max_blocks_));
   }
 
-  template <class... Arguments>
-  void launch(void (*kernel)(Arguments...), unsigned blocks, unsigned threads, const Arguments&... arguments) {
-    const device_scope scope{device};
-    void* addresses[] = {const_cast<Arguments*>(&arguments)...};
-    stream_.enqueue([&](cudaStream_t on) {
-      check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, addresses, 0, on),
-                 "cudaLaunchKernel");
-    });
-  }
-
-  ordered_stream stream_;
   reach_checker reach_;
   unsigned max_blocks_ = 0;
   /// A reduction's `meeting`.

@@ -13,9 +13,9 @@
 
 namespace halfamp::detail {
 
-class cpu_backend final : public memory_space {
+class cpu_engine final : public memory_space {
  public:
-  cpu_backend(int thread_count, instruction_set chosen) : threads(thread_count), set(chosen) {}
+  cpu_engine(int thread_count, instruction_set chosen) : threads(thread_count), set(chosen) {}
 
   const int threads;
   const instruction_set set;

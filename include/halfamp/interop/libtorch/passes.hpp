@@ -15,9 +15,9 @@
 
 namespace halfamp::detail::aten {
 
-class engine {
+class device_passes {
  public:
-  virtual ~engine() = default;
+  virtual ~device_passes() = default;
 
   /// Sums the stored values up, and waits. One is not finite if its type cannot hold it once it is multiplied.
   virtual summary measure(const batch& tensors, double factor, bool also_multiply) = 0;
@@ -44,22 +44,22 @@ struct write_summary {
 };
 
 template <executor Executor>
-class kernel_engine : public engine {
+class kernel_passes : public device_passes {
  public:
   summary measure(const batch& tensors, double factor, bool also_multiply) override {
     const Executor& exec = current();
     const new_result<summary> result{exec};
     const write_summary finish{result.address};
     if (also_multiply) {
-      backend_of(exec).reduce(tensors.rows(), make_with_factor<measure_and_multiply>{factor}, finish);
+      engine_of(exec).reduce(tensors.rows(), make_with_factor<measure_and_multiply>{factor}, finish);
     } else {
-      backend_of(exec).reduce(tensors.rows(), make_with_factor<detail::measure>{factor}, finish);
+      engine_of(exec).reduce(tensors.rows(), make_with_factor<detail::measure>{factor}, finish);
     }
     return result.value.get();
   }
 
   void multiply(const batch& tensors, double factor) override {
-    backend_of(current()).map(tensors.rows(), make_with_factor<detail::multiply>{factor});
+    engine_of(current()).map(tensors.rows(), make_with_factor<detail::multiply>{factor});
   }
 
  private:
@@ -67,7 +67,7 @@ class kernel_engine : public engine {
   virtual const Executor& current() = 0;
 };
 
-class cpu_engine final : public kernel_engine<cpu_executor> {
+class cpu_passes final : public kernel_passes<cpu_executor> {
   const cpu_executor& current() override {
     if (const int wanted = at::get_num_threads(); wanted != threads_) exec_ = cpu_executor{threads_ = wanted};
     return exec_;
@@ -77,12 +77,12 @@ class cpu_engine final : public kernel_engine<cpu_executor> {
   cpu_executor exec_{1};
 };
 
-/// Makes the engine for the current CUDA device. A file that nvcc compiles sets it for the whole program, so that a
-/// scaler is the same type, with the same code, in every file.
-HALFAMP_DETAIL_VISIBLE inline constinit std::atomic<std::unique_ptr<engine> (*)()> make_cuda_engine{nullptr};
+/// Makes the device_passes for the current CUDA device. A file that nvcc compiles sets it for the whole program, so
+/// that a scaler is the same type, with the same code, in every file.
+HALFAMP_DETAIL_VISIBLE inline constinit std::atomic<std::unique_ptr<device_passes> (*)()> make_cuda_passes{nullptr};
 
 #ifdef __CUDACC__
-class cuda_engine final : public kernel_engine<cuda_executor> {
+class cuda_passes final : public kernel_passes<cuda_executor> {
   const cuda_executor& current() override {
     exec_.set_stream(c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(exec_.device())));
     return exec_;
@@ -91,8 +91,8 @@ class cuda_engine final : public kernel_engine<cuda_executor> {
   cuda_executor exec_{c10::cuda::getCurrentCUDAStream()};
 };
 
-inline std::unique_ptr<engine> new_cuda_engine() { return std::make_unique<cuda_engine>(); }
-inline const bool offers_cuda_engine = (make_cuda_engine.store(new_cuda_engine), true);
+inline std::unique_ptr<device_passes> new_cuda_passes() { return std::make_unique<cuda_passes>(); }
+inline const bool offers_cuda_passes = (make_cuda_passes.store(new_cuda_passes), true);
 #endif
 
 }  // namespace halfamp::detail::aten

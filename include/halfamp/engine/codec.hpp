@@ -2,7 +2,7 @@
 // The results are those of convert_bits, but for which NaN a NaN becomes.
 #pragma once
 
-#include <halfamp/core/scalar_isa.hpp>
+#include <halfamp/engine/scalar_isa.hpp>
 
 namespace halfamp::detail {
 
@@ -80,7 +80,7 @@ struct codec {
     if constexpr (Format == dtype::float8_e5m2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
     out = pair;
 #else
-    using to = layout<Format>;
+    using to = encoding<Format>;
     constexpr std::uint32_t dropped = 23 - to::mantissa_bits;
     constexpr std::uint32_t smallest_normal = std::uint32_t{128 - to::bias} << 23;
     constexpr std::uint32_t largest = largest_bits<Format>;

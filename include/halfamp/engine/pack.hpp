@@ -1,7 +1,7 @@
 // The values that an algorithm works on at once: a few vector registers on the CPU, a few values in a CUDA thread.
 #pragma once
 
-#include <halfamp/core/codec.hpp>
+#include <halfamp/engine/codec.hpp>
 
 #include <utility>
 
@@ -72,7 +72,7 @@ struct basic_pack<Isa, std::index_sequence<I...>> {
    public:
     HALFAMP_DETAIL_ANY_CALLEE
     HALFAMP_DETAIL_INLINE void see(const basic_pack& x) {
-      constexpr auto magnitude = layout<real_format<value>>::magnitude_mask;
+      constexpr auto magnitude = encoding<real_format<value>>::magnitude_mask;
       (Isa::max(top_[I % 2], __builtin_bit_cast(typename Isa::words, x.part[I]) & magnitude), ...);
     }
 

@@ -1,7 +1,7 @@
 // Arithmetic on packs of floats, lane by lane. Each operation is rounded once, so every executor gets the same bits.
 #pragma once
 
-#include <halfamp/core/pack.hpp>
+#include <halfamp/engine/pack.hpp>
 
 namespace halfamp::detail {
 
