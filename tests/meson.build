@@ -6,14 +6,20 @@ if not doctest_dep.found() and not meson.get_compiler('cpp').has_header('doctest
   doctest_dep = declare_dependency(include_directories: include_directories('../.carry', is_system: true))
 endif
 
-# What every test program links: halfamp, doctest and its main().
+# What every test program links: halfamp, doctest and its main(), and an operator new that can be made to fail.
 test_dep = declare_dependency(
   compile_args: [
     '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS',
     '-DHALFAMP_TESTS_FOLDER="@0@"'.format(meson.current_source_dir()),
   ],
   include_directories: '.',
-  link_with: static_library('doctest_main', 'support/main.cpp', dependencies: doctest_dep, cpp_args: '-O0'),
+  link_with: static_library(
+    'doctest_main',
+    'support/main.cpp',
+    'support/allocations.cpp',
+    dependencies: doctest_dep,
+    cpp_args: '-O0',
+  ),
   dependencies: [halfamp_dep, doctest_dep],
 )
 

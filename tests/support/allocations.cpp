@@ -1,0 +1,67 @@
+// Replaces every form of operator new and delete, since a sanitizer's own forms do not call one another.
+#include "allocations.hpp"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <utility>
+
+namespace {
+
+std::atomic<std::ptrdiff_t> bytes{0};  // Relaxed, so that it hides no race from ThreadSanitizer.
+thread_local test::memory_limit* limit = nullptr;
+
+constexpr std::align_val_t usual{__STDCPP_DEFAULT_NEW_ALIGNMENT__};
+
+void* allocate_or_null(std::size_t size, std::align_val_t alignment) noexcept {
+  if (limit != nullptr && !limit->allows_one()) return nullptr;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, static_cast<std::size_t>(std::max(alignment, usual)), size) != 0) return nullptr;
+  bytes.fetch_add(static_cast<std::ptrdiff_t>(malloc_usable_size(memory)), std::memory_order_relaxed);
+  return memory;
+}
+
+void* allocate(std::size_t size, std::align_val_t alignment) {
+  void* memory = allocate_or_null(size, alignment);
+  if (memory == nullptr) throw std::bad_alloc{};
+  return memory;
+}
+
+void release(void* memory) noexcept {
+  if (memory == nullptr) return;
+  bytes.fetch_sub(static_cast<std::ptrdiff_t>(malloc_usable_size(memory)), std::memory_order_relaxed);
+  std::free(memory);
+}
+
+}  // namespace
+
+std::ptrdiff_t test::live_bytes() noexcept { return bytes.load(std::memory_order_relaxed); }
+
+test::memory_limit::memory_limit(int allowed) noexcept : allowed_{allowed}, outer_{std::exchange(limit, this)} {}
+test::memory_limit::~memory_limit() { limit = outer_; }
+
+using std::align_val_t, std::nothrow_t, std::size_t;
+
+void* operator new(size_t size) { return allocate(size, usual); }
+void* operator new[](size_t size) { return allocate(size, usual); }
+void* operator new(size_t size, align_val_t to) { return allocate(size, to); }
+void* operator new[](size_t size, align_val_t to) { return allocate(size, to); }
+void* operator new(size_t size, const nothrow_t&) noexcept { return allocate_or_null(size, usual); }
+void* operator new[](size_t size, const nothrow_t&) noexcept { return allocate_or_null(size, usual); }
+void* operator new(size_t size, align_val_t to, const nothrow_t&) noexcept { return allocate_or_null(size, to); }
+void* operator new[](size_t size, align_val_t to, const nothrow_t&) noexcept { return allocate_or_null(size, to); }
+
+void operator delete(void* memory) noexcept { release(memory); }
+void operator delete[](void* memory) noexcept { release(memory); }
+void operator delete(void* memory, size_t) noexcept { release(memory); }
+void operator delete[](void* memory, size_t) noexcept { release(memory); }
+void operator delete(void* memory, align_val_t) noexcept { release(memory); }
+void operator delete[](void* memory, align_val_t) noexcept { release(memory); }
+void operator delete(void* memory, size_t, align_val_t) noexcept { release(memory); }
+void operator delete[](void* memory, size_t, align_val_t) noexcept { release(memory); }
+void operator delete(void* memory, const nothrow_t&) noexcept { release(memory); }
+void operator delete[](void* memory, const nothrow_t&) noexcept { release(memory); }
+void operator delete(void* memory, align_val_t, const nothrow_t&) noexcept { release(memory); }
+void operator delete[](void* memory, align_val_t, const nothrow_t&) noexcept { release(memory); }
