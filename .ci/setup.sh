@@ -67,13 +67,13 @@ use_libtorch() {
   configure "$build" -Dlibtorch=enabled
 }
 
-# Prints the program that CUDA programs are started with: $HALFAMP_GPU_RUNNER, else a simulator that lies beside
-# the checkout if there is no GPU, else nothing.
+# Prints the program that CUDA programs are started with: $HALFAMP_GPU_RUNNER, else cudasim if there is nvcc
+# and no GPU, else nothing.
 gpu_runner() {
   if [[ -v HALFAMP_GPU_RUNNER ]]; then
     echo "$HALFAMP_GPU_RUNNER"
-  elif [[ -x ../shared/cudasim/run ]] && ! nvidia-smi -L &>/dev/null; then
-    realpath ../shared/cudasim/run
+  elif command -v nvcc >/dev/null && ! nvidia-smi -L &>/dev/null; then
+    realpath tests/cudasim/run
   fi
 }
 

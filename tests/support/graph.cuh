@@ -1,9 +1,8 @@
-// Captures CUDA graphs, and reads a simulator's counts of what the device has done.
+// Captures CUDA graphs, and reads cudasim's counts of what the device has done.
 #pragma once
 
+#include "cudasim/cudasim.h"
 #include "support/executor.hpp"
-
-#include <dlfcn.h>
 
 namespace test {
 
@@ -28,23 +27,17 @@ class captured_graph {
   std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>> executable_;
 };
 
-struct device_counts {
-  std::uint64_t launches, waits, copies, copy_bytes, memsets, allocations, read, written, wide, local_bytes, atomics,
-      instructions;
-};
-
-/// Only for tests that are skipped unless `simulated`.
+/// What `work` asks of the runtime and the device. Only for tests that are skipped unless `simulated`.
 template <class Work>
-device_counts count(const Work& work) {
-  const auto totals = reinterpret_cast<void (*)(device_counts*, int)>(dlsym(RTLD_DEFAULT, "cudasim_totals"));
-  REQUIRE(static_cast<bool>(totals));
-  device_counts counts{};
+cudasim::Counters count(const Work& work) {
+  REQUIRE(simulated);
   check(cudaDeviceSynchronize());
-  totals(nullptr, 1);
+  cudasim::take_counters();
   work();
   check(cudaDeviceSynchronize());
-  totals(&counts, 0);
-  --counts.waits;  // the line above
+  auto counts = cudasim::take_counters();
+  --counts.waits;  // the wait above
+  --counts.runtime_calls;
   return counts;
 }
 

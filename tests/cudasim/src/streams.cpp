@@ -1,0 +1,254 @@
+#include "streams.h"
+
+#include <algorithm>
+#include <list>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "stats.h"
+
+namespace cudasim::streams {
+namespace {
+
+auto& legacy_stream = immortal<Stream>();
+auto& created_streams = immortal<std::list<Stream>>();
+u64 next_id = 1, tasks_finished;
+
+bool pending(const TaskPtr& task) { return task && !task->done; }
+bool blocks_legacy(const Stream& stream) { return !(stream.flags & cudaStreamNonBlocking); }
+
+void perform(const Work& work) {
+  if (!work || sticky_error()) return;
+  try {
+    work();
+  } catch (const KernelAborted& aborted) {
+    sticky_error() = aborted.assertion ? cudaErrorAssert : cudaErrorLaunchFailure;
+  }
+}
+
+// Runs the task after all that it depends on. Not recursive: the chain can be very long.
+void force(const TaskPtr& goal) {
+  for (std::vector<TaskPtr> stack{goal}; !stack.empty();) {
+    const TaskPtr task = stack.back();
+    if (!pending(task)) {
+      stack.pop_back();
+    } else if (!task->after.empty()) {
+      shuffle(task->after);
+      stack.insert(stack.end(), task->after.begin(), task->after.end());
+      task->after.clear();
+    } else {
+      task->done = true;
+      task->finish_order = ++tasks_finished;
+      perform(std::exchange(task->work, nullptr));
+    }
+  }
+}
+
+void wait_for(const TaskPtr& task) {
+  stats::add(&Counters::waits);
+  force(task);
+  if (sticky_error()) throw sticky_error();
+}
+
+bool poll(const TaskPtr& task) {
+  if (pending(task) && !std::exchange(task->queried, true)) return false;
+  force(task);
+  if (sticky_error()) throw sticky_error();
+  return true;
+}
+
+[[noreturn]] void invalidate(Capture& capture, cudaError_t error) {
+  capture.invalidated = true;
+  throw error;
+}
+
+// The unfinished tasks that new work in the stream must follow.
+std::vector<TaskPtr> predecessors(Stream& stream) {
+  check_implicit_capture(stream);
+  std::vector<TaskPtr> tasks{stream.last};
+  if (&stream == &legacy_stream) {
+    for (const Stream& other : created_streams)
+      if (blocks_legacy(other)) tasks.push_back(other.last);
+  } else if (blocks_legacy(stream)) {
+    tasks.push_back(legacy_stream.last);
+  }
+  std::erase_if(tasks, [](const TaskPtr& task) { return !pending(task); });
+  return tasks;
+}
+
+// The task whose completion means that the stream is idle.
+TaskPtr tail_of(Stream& stream) {
+  if (stream.capture) invalidate(*stream.capture, cudaErrorStreamCaptureUnsupported);
+  forbid_during_capture();
+  if (&stream == &legacy_stream && predecessors(stream).size() > size_t{pending(stream.last)}) submit(stream, nullptr);
+  return stream.last;
+}
+
+const TaskPtr& task_of(const Event& event) {
+  if (event.capture) invalidate(*event.capture, cudaErrorCapturedEvent);
+  forbid_during_capture();
+  return event.task;
+}
+
+TaskPtr everything() {
+  auto all = std::make_shared<Task>();
+  all->after.push_back(legacy_stream.last);
+  for (const Stream& stream : created_streams) all->after.push_back(stream.last);
+  return all;
+}
+
+bool all_joined(const Graph& graph, std::vector<TaskPtr> open) {
+  std::unordered_set<Task*> reached;
+  while (!open.empty()) {
+    const TaskPtr node = open.back();
+    open.pop_back();
+    if (reached.insert(node.get()).second) open.insert(open.end(), node->after.begin(), node->after.end());
+  }
+  return reached.size() == graph.nodes.size();
+}
+
+}  // namespace
+
+Stream& get(cudaStream_t handle) {
+  if (!handle || handle == cudaStreamLegacy) return legacy_stream;
+  thread_local cudaStream_t per_thread = nullptr;
+  if (handle == cudaStreamPerThread) handle = per_thread ? per_thread : per_thread = create(0, 0);
+  for (Stream& stream : created_streams)
+    if (stream.id << 4 == u64(handle) && !stream.destroyed) return stream;
+  throw cudaErrorInvalidResourceHandle;
+}
+
+cudaStream_t create(unsigned flags, int priority) {
+  created_streams.remove_if(
+      [](const Stream& stream) { return stream.destroyed && !pending(stream.last) && !stream.capture; });
+  Stream& stream = created_streams.emplace_back();
+  stream.flags = flags;
+  stream.priority = priority;
+  stream.id = next_id++;
+  return reinterpret_cast<cudaStream_t>(stream.id << 4);  // never reused, so stale handles are caught
+}
+
+void destroy(cudaStream_t handle) {
+  if (!handle || handle == cudaStreamLegacy || handle == cudaStreamPerThread) throw cudaErrorInvalidResourceHandle;
+  Stream& stream = get(handle);
+  stream.destroyed = true;
+  if (const auto capture = stream.capture; capture && capture->origin == &stream) {
+    capture->invalidated = capture->ended = true;
+    for (Stream& member : created_streams)
+      if (member.capture == capture) member.capture = nullptr;
+  }
+}
+
+void submit(Stream& stream, Work work) {
+  if (stream.capture && stream.capture->invalidated) throw cudaErrorStreamCaptureInvalidated;
+  const auto task = std::make_shared<Task>();
+  task->work = std::move(work);
+  if (stream.capture) {
+    task->after = std::exchange(stream.frontier, {task});
+    stream.capture->graph.nodes.push_back(task);
+  } else {
+    task->after = predecessors(stream);
+    stream.last = task;
+  }
+}
+
+void record(Event& event, Stream& stream) {
+  if (!stream.capture)
+    submit(stream, nullptr);
+  else if (stream.capture->invalidated)
+    throw cudaErrorStreamCaptureInvalidated;
+  event.task = stream.capture ? nullptr : stream.last;
+  event.capture = stream.capture;
+  event.frontier = stream.frontier;
+}
+
+void wait(Stream& stream, const Event& event) {
+  if (event.capture) {
+    if (event.capture->ended) throw cudaErrorInvalidValue;
+    if (&stream == &legacy_stream) invalidate(*event.capture, cudaErrorStreamCaptureImplicit);
+    if (stream.capture && stream.capture != event.capture) invalidate(*stream.capture, cudaErrorStreamCaptureMerge);
+    if (!stream.capture) stream.frontier.clear();
+    stream.capture = event.capture;
+    stream.frontier.insert(stream.frontier.end(), event.frontier.begin(), event.frontier.end());
+  } else if (event.task) {
+    if (stream.capture) invalidate(*stream.capture, cudaErrorStreamCaptureIsolation);
+    submit(stream, nullptr);
+    stream.last->after.push_back(event.task);
+  }
+}
+
+void synchronize(Stream& stream) { wait_for(tail_of(stream)); }
+void synchronize(const Event& event) { wait_for(task_of(event)); }
+bool query(Stream& stream) { return poll(tail_of(stream)); }
+bool query(const Event& event) { return poll(task_of(event)); }
+void drain() { force(everything()); }
+
+void synchronize_device() {
+  for (Stream& stream : created_streams)
+    if (stream.capture) invalidate(*stream.capture, cudaErrorStreamCaptureUnsupported);
+  wait_for(everything());
+}
+
+void begin_capture(Stream& stream, cudaStreamCaptureMode mode) {
+  if (&stream == &legacy_stream) throw cudaErrorStreamCaptureUnsupported;
+  if (stream.capture) throw cudaErrorIllegalState;
+  stream.capture = std::make_shared<Capture>(Capture{.origin = &stream, .mode = mode, .id = next_id++});
+  stream.frontier.clear();
+}
+
+Graph end_capture(Stream& stream) {
+  const std::shared_ptr<Capture> capture = stream.capture;
+  if (!capture) throw cudaErrorIllegalState;
+  if (capture->origin != &stream) invalidate(*capture, cudaErrorStreamCaptureUnmatched);
+  if (capture->mode != cudaStreamCaptureModeRelaxed && capture->thread != std::this_thread::get_id())
+    throw cudaErrorStreamCaptureWrongThread;
+  capture->ended = true;
+  for (Stream& member : created_streams)
+    if (member.capture == capture) member.capture = nullptr;
+  if (capture->invalidated) throw cudaErrorStreamCaptureInvalidated;
+  if (!all_joined(capture->graph, std::exchange(stream.frontier, {}))) throw cudaErrorStreamCaptureUnjoined;
+  return std::move(capture->graph);
+}
+
+void replay(const Graph& graph) {
+  std::unordered_map<Task*, TaskPtr> copies;
+  const auto all = std::make_shared<Task>();
+  for (const TaskPtr& node : graph.nodes) {  // in capture order, so each follows its predecessors
+    const TaskPtr copy = copies[node.get()] = std::make_shared<Task>();
+    copy->work = [node] {
+      if (node->work) node->work();
+    };
+    for (const TaskPtr& earlier : node->after) copy->after.push_back(copies.at(earlier.get()));
+    all->after.push_back(copy);
+  }
+  force(all);
+}
+
+void check_implicit_capture(Stream& stream) {
+  if (&stream != &legacy_stream) return;
+  for (Stream& other : created_streams)
+    if (other.capture && blocks_legacy(other)) invalidate(*other.capture, cudaErrorStreamCaptureImplicit);
+}
+
+void forbid_during_capture() {
+  if (thread_capture_mode() == cudaStreamCaptureModeRelaxed) return;
+  for (Stream& stream : created_streams) {
+    Capture* capture = stream.capture.get();
+    if (!capture || capture->mode == cudaStreamCaptureModeRelaxed) continue;
+    const bool both_global = capture->mode == cudaStreamCaptureModeGlobal && thread_capture_mode() == capture->mode;
+    if (both_global || capture->thread == std::this_thread::get_id())
+      invalidate(*capture, cudaErrorStreamCaptureUnsupported);
+  }
+}
+
+cudaStreamCaptureMode& thread_capture_mode() {
+  thread_local cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+  return mode;
+}
+
+cudaError_t& sticky_error() {
+  static cudaError_t error = cudaSuccess;
+  return error;
+}
+
+}  // namespace cudasim::streams
