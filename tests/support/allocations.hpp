@@ -10,6 +10,7 @@ namespace test {
 std::ptrdiff_t live_bytes() noexcept;
 
 /// While it lives, this thread may allocate `allowed` times. From then on operator new fails, as when memory is out.
+/// What the CUDA runtime allocates for itself is left out.
 class memory_limit {
  public:
   explicit memory_limit(int allowed) noexcept;
