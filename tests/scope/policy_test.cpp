@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "support/allocations.hpp"
 #include "support/refusal.hpp"
 
 using halfamp::precision_policy;
@@ -203,4 +204,44 @@ TEST_CASE_FIXTURE(recorded_warnings, "a warning handler may replace itself and w
   });
   halfamp::disable_graph_rewrite();
   CHECK_EQ(warnings.size(), 1);
+}
+
+TEST_CASE("guards, sessions and the policy need no memory, nor do their warnings") {
+  int warnings = 0;
+  halfamp::set_warning_handler([&](std::string_view) { ++warnings; });
+  CHECK(test::succeeds_within(0, [] {
+    const halfamp::rewrite_session early;
+    halfamp::disable_graph_rewrite();
+    halfamp::set_global_policy(mixed_float16);
+    const auto on = halfamp::autocast(halfamp::global_policy());
+    const auto off = halfamp::disable_amp();
+    const halfamp::amp_state_guard fresh{{}};
+    const halfamp::policy_guard plain{plain_float16};
+    halfamp::enable_graph_rewrite();
+  }));
+  CHECK_EQ(warnings, 3);
+  CHECK_EQ(halfamp::global_policy(), mixed_float16);
+  halfamp::set_warning_handler(nullptr);
+  reset();
+}
+
+TEST_CASE("a long warning is whole, and is cut only when memory has run out") {
+  const std::string text(5000, 'x');
+  std::size_t size = 0;
+  halfamp::set_warning_handler([&](std::string_view message) { size = message.size(); });
+  halfamp::detail::warn(text);
+  CHECK_EQ(size, 5009);
+  CHECK(test::succeeds_within(0, [&] { halfamp::detail::warn(text); }));
+  CHECK_EQ(size, 1023);
+  halfamp::set_warning_handler(nullptr);
+}
+
+TEST_CASE("the warning handler stays when there is no memory to replace it") {
+  int calls = 0;
+  halfamp::set_warning_handler([&calls, ballast = std::string(100, ' ')](std::string_view) { ++calls; });
+  const int failures = test::fail_each_allocation([] { halfamp::set_warning_handler([](std::string_view) {}); },
+                                                  halfamp::disable_graph_rewrite);
+  CHECK_GT(failures, 1);
+  CHECK_EQ(calls, failures);
+  halfamp::set_warning_handler(nullptr);
 }

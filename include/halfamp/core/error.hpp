@@ -3,10 +3,12 @@
 
 #include <halfamp/core/config.hpp>
 
+#include <atomic>
 #include <charconv>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -15,7 +17,7 @@
 namespace halfamp {
 
 /// Thrown on misuse and on a failed CUDA call. A call that is refused has changed nothing.
-/// Under -fno-exceptions the message is printed and the program aborts.
+/// If all files that include halfamp are built with -fno-exceptions, the message is printed and the program aborts.
 class HALFAMP_DETAIL_VISIBLE error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -44,17 +46,54 @@ std::string concat(const Parts&... parts) {
   return text;
 }
 
-/// Reports misuse. The parts name the argument, its value and the remedy.
+/// The linker keeps any one file's copy of an inline function. So a copy that was built with -fno-exceptions throws and
+/// catches through these, which any file that has exceptions sets for the whole program.
+struct exception_support {
+  void (*throw_error)(const std::string& message);
+  void (*catching)(const std::function<void()>& action, const std::function<void(const char*)>& report);
+};
+HALFAMP_DETAIL_VISIBLE inline constinit std::atomic<const exception_support*> program_exceptions{nullptr};
+
+/// Reports misuse. The parts name the argument, its value and the remedy. Call it with no lock held: a copy of the
+/// caller that was built with -fno-exceptions would not release it.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   const std::string message = concat("halfamp: ", parts...);
 #ifdef __cpp_exceptions
   throw error(message);
 #else
+  if (const exception_support* support = program_exceptions.load()) support->throw_error(message);
   std::fprintf(stderr, "%s\n", message.c_str());
   std::abort();
 #endif
 }
+
+/// Calls `action()`, and `report(what)` if that throws. It allocates nothing.
+template <class Action, class Report>
+void catching(const Action& action, const Report& report) noexcept {
+#ifdef __cpp_exceptions
+  try {
+    action();
+  } catch (const std::exception& thrown) {
+    report(thrown.what());
+  } catch (...) {
+    report("an exception of an unknown type");
+  }
+#else
+  if (const exception_support* support = program_exceptions.load()) {
+    support->catching(std::cref(action), std::cref(report));
+  } else {
+    action();
+  }
+#endif
+}
+
+#ifdef __cpp_exceptions
+[[noreturn]] inline void throw_error(const std::string& message) { throw error(message); }
+
+inline constexpr exception_support real_exceptions{throw_error, catching};
+inline const bool offers_exceptions = (program_exceptions.store(&real_exceptions), true);
+#endif
 
 }  // namespace detail
 }  // namespace halfamp

@@ -3,10 +3,12 @@
 
 #include <halfamp/core/error.hpp>
 
+#include <cstddef>
 #include <cstdio>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <string_view>
 #include <utility>
 
@@ -23,31 +25,38 @@ struct warning_sink {
 };
 
 HALFAMP_DETAIL_VISIBLE inline warning_sink& warnings() {
-  static auto* const sink = new warning_sink;  // never destroyed: the destructor of a static object may warn
+  // Never destroyed: the destructor of a static object may warn.
+  alignas(warning_sink) static std::byte storage[sizeof(warning_sink)];
+  static auto* const sink = new (storage) warning_sink;
   return *sink;
 }
 
-inline void warn(std::string_view text) {
-  const std::string message = concat("halfamp: ", text);
+/// Warns with `text` and then `cause`. Only the handler can make it throw: with no memory left, a long text is cut.
+inline void warn(std::string_view text, std::string_view cause = {}) {
+  constexpr std::string_view prefix = "halfamp: ";
+  const std::size_t size = prefix.size() + text.size() + cause.size();
+  char local[1024];
+  const std::unique_ptr<char[]> larger{size < sizeof local ? nullptr : new (std::nothrow) char[size + 1]};
+  char* const message = larger ? larger.get() : local;
+  const std::size_t room = larger ? size : sizeof local - 1;
+  std::size_t used = 0;
+  for (const std::string_view part : {prefix, text, cause}) used += part.copy(message + used, room - used);
+  message[used] = '\0';
+
   const std::lock_guard lock{warnings().mutex};
   if (const auto handler = warnings().handler) {
-    (*handler)(message);
+    (*handler)({message, used});
   } else {
-    std::fprintf(stderr, "%s\n", message.c_str());
+    std::fprintf(stderr, "%s\n", message);
   }
 }
 
 /// For destructors, which have nowhere to send a handler's exception.
-inline void warn_without_throwing(std::string_view text) noexcept {
-#ifdef __cpp_exceptions
-  try {
-    warn(text);
-  } catch (...) {
-    std::fprintf(stderr, "halfamp: %.*s\n", static_cast<int>(text.size()), text.data());
-  }
-#else
-  warn(text);
-#endif
+inline void warn_without_throwing(std::string_view text, const char* cause = "") noexcept {
+  catching([&] { warn(text, cause); },
+           [&](const char*) {
+             std::fprintf(stderr, "halfamp: %.*s%s\n", static_cast<int>(text.size()), text.data(), cause);
+           });
 }
 
 }  // namespace detail

@@ -90,12 +90,11 @@ HALFAMP_DETAIL_VISIBLE inline backend_registry& registered_backends() {
 
 inline const graph_backend& find_backend(std::string_view name) {
   backend_registry& registry = registered_backends();
-  const std::lock_guard lock(registry.mutex);
-  const auto found = registry.backends.find(name);
-  if (found == registry.backends.end()) {
-    fail("there is no back end '", name, "'; the known ones are: ", list_keys(registry.backends));
-  }
-  return found->second;
+  std::unique_lock lock(registry.mutex);
+  if (const auto found = registry.backends.find(name); found != registry.backends.end()) return found->second;
+  const std::string known = list_keys(registry.backends);
+  lock.unlock();
+  fail("there is no back end '", name, "'; the known ones are: ", known);
 }
 
 }  // namespace detail
@@ -104,10 +103,10 @@ inline const graph_backend& find_backend(std::string_view name) {
 inline void register_backend(std::string_view name, graph_backend backend) {
   if (name.empty()) detail::fail("a back end's name is empty; give it one");
   detail::backend_registry& registry = detail::registered_backends();
-  const std::lock_guard lock(registry.mutex);
-  if (!registry.backends.emplace(name, std::move(backend)).second) {
-    detail::fail("there is already a back end '", name, "'; choose another name");
-  }
+  std::unique_lock lock(registry.mutex);
+  if (registry.backends.emplace(name, std::move(backend)).second) return;
+  lock.unlock();
+  detail::fail("there is already a back end '", name, "'; choose another name");
 }
 
 /// Runs a back end on a copy of the graph. Built in are "static_shape", which is `partition_static`, and

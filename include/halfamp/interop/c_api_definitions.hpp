@@ -25,20 +25,14 @@ HALFAMP_DETAIL_VISIBLE inline constinit thread_local char last_error[1024] = {};
 
 template <class Body>
 int call(const char* function, const Body& body) noexcept {
-  const auto report = [&](const char* message) {
+  int status = 0;
+  catching(body, [&](const char* message) {
     constexpr std::string_view prefix = "halfamp: ";
     if (std::string_view{message}.starts_with(prefix)) message += prefix.size();
     std::snprintf(last_error, sizeof last_error, "%s: %s", function, message);
-    return -1;
-  };
-  try {
-    body();
-    return 0;
-  } catch (const std::exception& error) {
-    return report(error.what());
-  } catch (...) {
-    return report("an exception of an unknown type");
-  }
+    status = -1;
+  });
+  return status;
 }
 
 template <class T>

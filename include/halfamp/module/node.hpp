@@ -15,33 +15,30 @@ class member_visitor;
 
 namespace detail::tree {
 
-#ifdef __cpp_rtti
+/// The same with and without RTTI, since the linker may pair one file's ids with another file's functions.
 struct type_id {
-  const std::type_info* info = nullptr;
-  friend bool operator==(type_id a, type_id b) { return *a.info == *b.info; }
-};
+  const std::type_info* info = nullptr;  // null from a file that has no RTTI
+  const char* tag = nullptr;             // null for a type that was found at run time
 
-template <class T>
-inline constexpr type_id id_of{&typeid(T)};
-
-inline std::string type_name(type_id type) {
-  const std::unique_ptr<char, void (*)(void*)> name{abi::__cxa_demangle(type.info->name(), nullptr, nullptr, nullptr),
-                                                    std::free};
-  return name ? name.get() : type.info->name();
-}
-#else
-struct type_id {
-  const char* tag = nullptr;
-  friend bool operator==(type_id, type_id) = default;
+  friend bool operator==(type_id a, type_id b) { return a.info && b.info ? *a.info == *b.info : a.tag == b.tag; }
 };
 
 template <class T>
 inline char type_tag = 0;
-template <class T>
-inline constexpr type_id id_of{&type_tag<T>};
 
-inline std::string type_name(type_id) { return "(unnamed without RTTI)"; }
+template <class T>
+#ifdef __cpp_rtti
+inline constexpr type_id id_of{&typeid(T), &type_tag<T>};
+#else
+inline constexpr type_id id_of{nullptr, &type_tag<T>};
 #endif
+
+inline std::string type_name(type_id type) {
+  if (type.info == nullptr) return "(unnamed without RTTI)";
+  const std::unique_ptr<char, void (*)(void*)> name{abi::__cxa_demangle(type.info->name(), nullptr, nullptr, nullptr),
+                                                    std::free};
+  return name ? name.get() : type.info->name();
+}
 
 /// A whole object. An address alone is not enough, since a module shares it with its first member.
 struct identity {
@@ -124,9 +121,11 @@ inline void* view_as(const node& at, type_id wanted) {
   if (at.type->id == wanted) return at.object;
   identity whole = identify(at);
   if (whole.type == wanted) return whole.address;
-#if defined(__cpp_rtti) && defined(__GLIBCXX__)
+#ifdef __GLIBCXX__
   // With both types erased, only the test that a catch clause makes can find a base.
-  if (at.type->is_class && wanted.info->__do_catch(whole.type.info, &whole.address, 1)) return whole.address;
+  if (at.type->is_class && wanted.info && whole.type.info &&
+      wanted.info->__do_catch(whole.type.info, &whole.address, 1))
+    return whole.address;
 #endif
   return nullptr;
 }
