@@ -1,6 +1,8 @@
 #include <functional>
+#include <optional>
 
 #include "modules.hpp"
+#include "support/allocations.hpp"
 
 using halfamp::module_mode_guard;
 using namespace test;
@@ -133,6 +135,55 @@ TEST_CASE_FIXTURE(warnings_seen, "modules that undo each other end in a warning"
     rivals[1].hook = [&](bool) { rivals[0].training = false; };
   }
   CHECK_NE(warnings.find("keep undoing each other"), std::string::npos);
+}
+
+TEST_CASE_FIXTURE(warnings_seen, "a guard that runs out of memory as it begins leaves every mode as it was") {
+  const auto make = [] {
+    holding<std::pair<net, hooked>> model;
+    model.x.first.blocks[1].fc.training = false;
+    model.x.second.hook = [](bool on) { const std::string scratch(on ? 0 : 100, ' '); };
+    return model;
+  };
+  const int failures = fail_each_allocation(
+      make, [](auto& model) { const module_mode_guard eval{model, false}; },
+      [](const auto& model) { CHECK_EQ(modes_of(model), "11111101"); });
+  CHECK_GT(failures, 5);
+  CHECK_EQ(warnings, "");
+}
+
+TEST_CASE_FIXTURE(warnings_seen, "a guard ends with no memory, even if members moved, vanished or were replaced") {
+  holding<std::tuple<net, linked, hooked>> model;
+  auto& [layers, pointing, setter] = model.x;
+  linked outside;
+  pointing.raw = &outside;
+  layers.blocks.resize(100);
+  layers.blocks[70].fc.training = false;
+  for (const char* key : {"a", "b", "c"}) layers.experts[key] = std::make_shared<block>();
+  const auto removed = layers.experts["a"];
+  net expected = layers;
+  expected.experts = {{"b", std::make_shared<block>()}, {"c", std::make_shared<block>()}};
+
+  std::optional<module_mode_guard> eval{std::in_place, model, false};
+  layers.blocks = std::vector(layers.blocks);
+  layers.experts.erase("a");
+  layers.experts["c"] = std::make_shared<block>(*layers.experts["c"]);
+  CHECK(succeeds_within(0, [&] { eval.reset(); }));
+  CHECK_EQ(modes_of(model), '1' + modes_of(expected) + "111");
+  CHECK_EQ(modes_of(removed), "11");
+  CHECK_EQ(warnings, "");
+}
+
+TEST_CASE("with no memory, shared modules get their modes back although their parent cannot list them") {
+  foreign root;
+  root.registry = {{"live", std::make_shared<foreign>()}, {"frozen", std::make_shared<foreign>()}};
+  root.registry[1].second->switch_to(false);
+  bool warned = false;
+  halfamp::set_warning_handler([&](std::string_view message) { warned = message.ends_with("bad_alloc"); });
+  std::optional<module_mode_guard> eval{std::in_place, root, false};
+  CHECK(succeeds_within(0, [&] { eval.reset(); }));
+  halfamp::set_warning_handler(nullptr);
+  CHECK_EQ(modes_of(root), "110");
+  CHECK(warned);
 }
 
 TEST_CASE("train(bool) may rebuild its module's members") {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "modules.hpp"
+#include "support/allocations.hpp"
 
 using halfamp::find_by_path;
 using halfamp::get_by_path;
@@ -298,4 +299,28 @@ TEST_CASE("a lookup visits only the modules on its path") {
   counted::visits = 0;
   CHECK_EQ(&get_by_path<counted>(model, "list.57.map.31"), &model.list[57].map["31"]);
   CHECK_EQ(counted::visits, 2);
+}
+
+TEST_CASE("set_by_path that runs out of memory has changed neither the tree nor the value") {
+  const std::string key = "a name that is too long to lie inside a string", path = "experts." + key;
+  const auto make = [&] {
+    std::pair<net, block> model_and_value{{}, {{2}}};
+    model_and_value.first.experts[key] = std::make_shared<block>(block{{1}});
+    return model_and_value;
+  };
+  int warnings = 0;
+  halfamp::set_warning_handler([&](std::string_view) { ++warnings; });
+  int id_at_last = 0;
+  const auto attempt = [&](auto& both) {
+    set_by_path(both.first, path, std::move(both.second));
+    id_at_last = both.first.experts[key]->fc.id;
+  };
+  const int failures = test::fail_each_allocation(make, attempt, [&](auto& both) {
+    CHECK_EQ(both.first.experts[key]->fc.id, 1);
+    CHECK_EQ(both.second.weight.size(), 3);
+  });
+  halfamp::set_warning_handler(nullptr);
+  CHECK_GT(failures, 2);
+  CHECK_EQ(id_at_last, 2);
+  CHECK_EQ(warnings, 1);  // the key could not be made once more, to confirm the change
 }

@@ -3,6 +3,7 @@
 
 #include <halfamp/module/node.hpp>
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -20,13 +21,19 @@ class identity_index {
     const auto number = static_cast<std::uint32_t>(size());
     entries_.push_back({object, bucket(object)});
     bucket(object) = number;
-    if (size() > buckets_.size()) grow();
+    if (size() > std::max(buckets_.size(), reserved_)) grow();
     return {number, true};
   }
 
   /// The same number, with no search if `guess` is right.
   std::uint32_t number_of(const identity& object, std::uint32_t guess) {
     return entries_[guess].object == object ? guess : insert(object).first;
+  }
+
+  /// Up to this size, inserting allocates nothing.
+  void reserve(std::size_t count) {
+    entries_.reserve(count);
+    reserved_ = count;
   }
 
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
@@ -53,6 +60,7 @@ class identity_index {
 
   std::vector<entry> entries_;
   std::vector<std::uint32_t> buckets_ = std::vector<std::uint32_t>(256, none);
+  std::size_t reserved_ = 0;
 };
 
 }  // namespace halfamp::detail::tree

@@ -13,6 +13,8 @@ namespace halfamp {
 /// The root must outlive the guard, but the rest of the tree may change. A module held by a `shared_ptr` gets its mode
 /// back, and so does all inside it, even if it was removed. Any other gets the mode saved for its path from that holder
 /// or the root. One at a new path is left alone.
+///
+/// The memory that the guard needs to end, even if every module was replaced, is set aside when it begins.
 class [[nodiscard]] module_mode_guard {
  public:
   template <module_tree Tree>
@@ -53,18 +55,9 @@ class [[nodiscard]] module_mode_guard {
 
   template <class Action>
   static void attempt(const Action& action) noexcept {
-#ifdef __cpp_exceptions
-    constexpr std::string_view problem = "a module threw while a module_mode_guard was restoring its mode";
-    try {
-      action();
-    } catch (const std::exception& error) {
-      detail::warn_without_throwing(detail::concat(problem, ": ", error.what()));
-    } catch (...) {
-      detail::warn_without_throwing(problem);
-    }
-#else
-    action();
-#endif
+    detail::catching(action, [](const char* what) {
+      detail::warn_without_throwing("a module threw while a module_mode_guard was restoring its mode: ", what);
+    });
   }
 
   /// Returns whether a setter has run and done its work.

@@ -1,7 +1,10 @@
 // Replaces what a dotted path names.
 #pragma once
 
+#include <halfamp/core/warning.hpp>
 #include <halfamp/module/path.hpp>
+
+#include <exception>
 
 namespace halfamp {
 namespace detail::tree {
@@ -113,7 +116,8 @@ std::string replace(const member& found, Value&& value) {
 /// type that it holds.
 ///
 /// Refused, with the tree and `value` left as they were: a path that does not exist, any other type, a const member,
-/// and a member that its parent has pinned.
+/// and a member that its parent has pinned. Any other exception leaves the tree as it was too, unless it comes from the
+/// value's own move. One from `visit_members` after the change becomes a warning.
 template <module_tree Tree, class Value>
   requires(!std::is_const_v<Tree>)
 void set_by_path(Tree& tree, std::string_view path, Value&& value) {
@@ -123,16 +127,31 @@ void set_by_path(Tree& tree, std::string_view path, Value&& value) {
   const detail::tree::path_lookup lookup{detail::tree::node_of(tree), path, [](const member&) {}};
   lookup.require_found();
   std::string problem;
-  const void* replacement = nullptr;
-  lookup.with_member([&](const member& found) {
-    problem = detail::tree::replace(found, std::forward<Value>(value));
-    replacement = detail::tree::unwrap(found.place).object;
-  });
-  // A local copy of a pointer looks like a member, until it is listed again.
-  lookup.with_member([&](const member& found) {
-    if (problem.empty() && detail::tree::unwrap(found.place).object != replacement)
+  bool replaced = false;
+  const auto replace_and_confirm = [&] {
+    const void* replacement = nullptr;
+    lookup.with_member([&](const member& found) {
+      problem = detail::tree::replace(found, std::forward<Value>(value));
+      replaced = problem.empty();
+      replacement = detail::tree::unwrap(found.place).object;
+    });
+    // A local copy of a pointer looks like a member, until it is listed again.
+    lookup.with_member([&](const member& found) {
+      if (!replaced || detail::tree::unwrap(found.place).object == replacement) return;
+      replaced = false;
       problem = "was not replaced, because its parent lists a copy of the pointer: list the member itself";
+    });
+  };
+  std::exception_ptr thrown;
+  detail::catching(replace_and_confirm, [&](const char* what) {
+    if (replaced) {
+      detail::warn_without_throwing("set_by_path has made its change, but then listing the parent's members threw: ",
+                                    what);
+    } else {
+      thrown = std::current_exception();
+    }
   });
+  if (thrown) std::rethrow_exception(thrown);
   if (!problem.empty()) lookup.refuse(problem);
 }
 

@@ -6,7 +6,7 @@
 #include <halfamp/module/visitor.hpp>
 
 #include <algorithm>
-#include <unordered_map>
+#include <numeric>
 
 namespace halfamp::detail::tree {
 
@@ -71,24 +71,27 @@ class saved_modes {
       list_members(node{objects[done]}, true, nullptr, [&](const member& found) { add_edge(found); });
       records_[done++].end_edge = edges_.size();
     }
+    make_room();
     return objects;
   }
 
   /// Calls `reach(module, record)` once for each live module that has a record, before it looks at its members.
   /// Members are listed inside `attempt(action)`, which may keep one module's exception from ending the walk.
+  /// It allocates nothing until it has met more new objects than were saved.
   template <class Reach, class Attempt>
   void revisit(const Reach& reach, const Attempt& attempt) {
-    std::vector<bool> seen(numbers_.size());
+    seen_.assign(numbers_.size(), false);
+    stack_.clear();
+    borrowed_.clear();
     const auto is_first_sight = [&](pairing next) {
       const std::uint32_t number = numbers_.number_of(identify(next.at), next.index);
-      if (number == seen.size()) seen.push_back(false);
-      if (seen[number]) return false;
-      seen[number] = true;
+      if (number >= seen_.size()) seen_.resize(number + 1);
+      if (seen_[number]) return false;
+      seen_[number] = true;
       return true;
     };
-    std::vector<pairing> stack, borrowed;
     const auto claim = [&](pairing next) {
-      if (is_first_sight(next)) stack.push_back(next);
+      if (is_first_sight(next)) stack_.push_back(next);
     };
     const auto follow_edge = [&](const node& place, const edge& saved) {
       route way;
@@ -96,17 +99,17 @@ class saved_modes {
       if (!is_writable(at)) return;
       if (way.kind != ownership::borrowed) return claim({at, saved.target});
       // A pointer into the tree that has not moved dangles if the owner has dropped its target.
-      if (at.object != saved.address || records_[saved.target].borrowed) borrowed.push_back({at, saved.target});
+      if (at.object != saved.address || records_[saved.target].borrowed) borrowed_.push_back({at, saved.target});
     };
     const auto drain = [&] {
-      while (!stack.empty()) {
-        const pairing next = stack.back();
-        stack.pop_back();
+      while (!stack_.empty()) {
+        const pairing next = stack_.back();
+        stack_.pop_back();
         record& saved = records_[next.index];
         if (saved.is_module && is_module(next.at)) reach(next.at, saved);
-        const auto first = static_cast<std::ptrdiff_t>(stack.size());
+        const auto first = static_cast<std::ptrdiff_t>(stack_.size());
         attempt([&] { match_members(next.at, saved, follow_edge); });
-        std::reverse(stack.begin() + first, stack.end());
+        std::reverse(stack_.begin() + first, stack_.end());
       }
     };
 
@@ -119,11 +122,11 @@ class saved_modes {
     drain();
     for (const holder& held : holders_) {
       const auto alive = held.watch.lock();
-      if (const node at = alive && held.claimed ? unwrap(held.object) : node{}) stack.push_back({at, held.index});
+      if (const node at = alive && held.claimed ? unwrap(held.object) : node{}) stack_.push_back({at, held.index});
       drain();
     }
-    for (std::size_t done = 0; done < borrowed.size(); ++done) {
-      claim(borrowed[done]);
+    for (std::size_t done = 0; done < borrowed_.size(); ++done) {
+      claim(borrowed_[done]);
       drain();
     }
   }
@@ -155,6 +158,17 @@ class saved_modes {
     std::uint32_t index;
   };
 
+  /// For all that was saved, and a replacement for each.
+  void make_room() {
+    numbers_.reserve(2 * records_.size());
+    seen_.reserve(2 * records_.size());
+    stack_.reserve(2 * records_.size());
+    borrowed_.reserve(2 * edges_.size());
+    std::size_t most_members = 0;
+    for (const record& saved : records_) most_members = std::max(most_members, saved.end_edge - saved.first_edge);
+    by_key_.reserve(most_members);
+  }
+
   static bool is_writable(const node& at) { return at && !(at.type->read_only && is_module(at)); }
 
   /// A pointer to const says "not mine to change". A const member more likely comes from a slip.
@@ -172,24 +186,30 @@ class saved_modes {
 
   /// Calls `matched(place, edge)` for each member whose name was saved. Mostly they come in the saved order.
   template <class Matched>
-  void match_members(const node& parent, const record& saved, const Matched& matched) const {
+  void match_members(const node& parent, const record& saved, const Matched& matched) {
     if (saved.first_edge == saved.end_edge) return;
     std::size_t expected = saved.first_edge;
-    std::optional<std::unordered_map<std::string_view, std::size_t>> by_key;
+    by_key_.clear();
     list_members(parent, true, nullptr, [&](const member& found) {
       if (expected == saved.end_edge || key_of(edges_[expected]) != found.name) {
         if (!is_writable(unwrap(found.place))) return;
-        if (!by_key) {
-          by_key.emplace();
-          for (std::size_t index = saved.first_edge; index < saved.end_edge; ++index)
-            by_key->emplace(key_of(edges_[index]), index);
-        }
-        const auto known = by_key->find(found.name);
-        if (known == by_key->end()) return;
-        expected = known->second;
+        const std::optional<std::size_t> known = find_edge(saved, found.name);
+        if (!known) return;
+        expected = *known;
       }
       matched(found.place, edges_[expected++]);
     });
+  }
+
+  std::optional<std::size_t> find_edge(const record& parent, std::string_view key) {
+    const auto key_at = [&](std::size_t index) { return key_of(edges_[index]); };
+    if (by_key_.empty()) {
+      by_key_.resize(parent.end_edge - parent.first_edge);
+      std::iota(by_key_.begin(), by_key_.end(), parent.first_edge);
+      std::ranges::sort(by_key_, {}, [&](std::size_t index) { return std::pair{key_at(index), index}; });
+    }
+    const auto found = std::ranges::lower_bound(by_key_, key, {}, key_at);
+    return found != by_key_.end() && key_at(*found) == key ? std::optional{*found} : std::nullopt;
   }
 
   node root_;
@@ -198,6 +218,11 @@ class saved_modes {
   std::vector<edge> edges_;  // the first leads to the root
   std::vector<holder> holders_;
   std::string keys_;
+
+  // What `revisit` works in.
+  std::vector<bool> seen_;
+  std::vector<pairing> stack_, borrowed_;
+  std::vector<std::size_t> by_key_;  // one parent's edges, sorted once a member comes out of order
 };
 
 }  // namespace halfamp::detail::tree
