@@ -20,3 +20,14 @@ test(
 )
 
 test('c_api_ctypes', find_program('python3'), args: [files('ctypes_test.py'), c_api_library], suite: 'once')
+
+test(
+  'c_api_memory',
+  executable(
+    'c_api_memory_test',
+    'memory_test.cpp',
+    dependencies: test_dep,
+    link_with: c_api_library,
+    override_options: ['optimization=0'],
+  ),
+)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fp8/reference.hpp"
+#include "support/allocations.hpp"
 
 #include <deque>
 #include <random>
@@ -128,6 +129,26 @@ TEST_CASE("bad options and states are refused, and change nothing") {
   const auto moved = std::move(scaler);
   CHECK(moved.state() == before);
   CHECK_REFUSED("moved from", scaler.update());  // NOLINT(bugprone-use-after-move)
+}
+
+TEST_CASE("a delayed scaler that runs out of memory is as it was") {
+  const auto exec = test::make_executor();
+  auto scaler = halfamp::make_delayed_scaler<test::e4m3>(exec), other = halfamp::make_delayed_scaler<test::e4m3>(exec);
+  const test::buffer<float> source{2, 1};
+  const auto target = test::zeros<test::e4m3>(2);
+  const auto failures_of = [&](const auto& change) {
+    const halfamp::delayed_state before = scaler.state();
+    return test::fail_each_allocation(change, [&] { CHECK(scaler.state() == before); });
+  };
+  CHECK_GT(failures_of([&] { scaler.quantize(source.data(), target.data(), 2); }), 0);
+  CHECK_GT(failures_of([&] { halfamp::update_all(exec, scaler, other); }), 0);
+  CHECK_EQ(scaler.scale(), 224);
+  const halfamp::delayed_state saved{.scale = 56, .history = {8, 1}};
+  failures_of([&] { scaler.load(saved); });
+  failures_of([&] { scaler.update(); });
+  CHECK(scaler.state() == saved);
+  CHECK_GT(failures_of([&] { scaler = halfamp::make_delayed_scaler<test::e4m3>(exec); }), 0);
+  CHECK_EQ(scaler.scale(), 1);
 }
 
 TEST_CASE("update_all takes scalers of both formats, pointers and ranges, past one launch's worth") {

@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "support/allocations.hpp"
 #include "support/refusal.hpp"
 
 using namespace halfamp;
@@ -399,3 +400,43 @@ TEST_CASE("the two passes are built in, and an unknown name lists them") {
 }
 
 TEST_SUITE_END();
+
+TEST_CASE("a graph that runs out of memory is as it was, and takes the same call again") {
+  const std::string name = "a name that is too long to lie inside a string";
+  const graph larger = chain({"MatMul", "Add", "Relu", "MatMul"});
+  const std::function<void(graph&)> changes[] = {
+      [&](graph& g) { g.input(name); },
+      [&](graph& g) { g.constant(name, std::array{1.0F, 2.0F}); },
+      [&](graph& g) { g.add(name, {0, 1, 0, 1}, {.name = name, .outputs = {f32, f16, f32}}); },
+      [&](graph& g) { g.output(0); },
+      [&](graph& g) { g = larger; },
+      [&](graph& g) { g = optimize_for(g, "mixed_precision"); },
+      [&](graph& g) { g = partition_static(g); },
+  };
+  const auto contents = [](const graph& g) {
+    std::string text = to_text(g) + to_text(rewrite_precision(g));
+    for (value_id id = 0; id < g.value_count(); ++id) text += detail::concat(g.value(id).name, ',');
+    for (node_id id = 0; id < g.node_count(); ++id) text += detail::concat(g.node(id).origin, ',');
+    return text;
+  };
+  const auto make = [] { return chain({"MatMul"}); };
+  for (const auto& change : changes) {
+    CAPTURE(&change - changes);
+    graph changed = make();
+    change(changed);
+    const std::string before = contents(make()), after = contents(changed);
+    const int failures = test::fail_each_allocation(make, change, [&](graph& g) {
+      REQUIRE_EQ(contents(g), before);
+      change(g);
+      REQUIRE_EQ(contents(g), after);
+    });
+    CHECK_GT(failures, 0);
+  }
+}
+
+TEST_CASE("a back end that there was no memory for is not registered") {
+  const std::string_view name = "a back end that is short of memory";
+  const auto attempt = [&] { register_backend(name, {.options = {{"level", "1"}}}); };
+  CHECK_GT(test::fail_each_allocation(attempt, [&] { CHECK_REFUSED("no back end", optimize_for({}, name)); }), 1);
+  CHECK_EQ(optimize_for(chain({"Relu"}), name, {{"level", "2"}}).node_count(), 1);
+}

@@ -2,6 +2,7 @@
 
 #include <google/protobuf/text_format.h>
 
+#include "support/allocations.hpp"
 #include "support/refusal.hpp"
 
 using namespace halfamp;
@@ -57,4 +58,21 @@ TEST_CASE_FIXTURE(model_file, "what was recorded cannot be saved, and the file s
   CHECK_REFUSED("recorded nodes", save_onnx(g, path));
   CHECK_REFUSED("recorded nodes", save_onnx(graph{}, path));
   CHECK_EQ(load_onnx(path).node_count(), 3);
+}
+
+// Protobuf does not survive a failed allocation while it builds a model, so this starts from one that is built.
+TEST_CASE_FIXTURE(model_file, "running out of memory while a model is written leaves the old file, and no other") {
+  namespace fs = std::filesystem;
+  const fs::path folder = path.string() + ".folder", target = folder / "out.onnx";
+  fs::create_directory(folder);
+  std::ofstream(target) << "old";
+  detail::onnx_source source;
+  detail::read_model_file(path, source);
+  const auto unchanged = [&] {
+    REQUIRE_EQ(std::distance(fs::directory_iterator(folder), {}), 1);
+    REQUIRE_EQ(fs::file_size(target), 3);
+  };
+  CHECK_GT(test::fail_each_allocation([&] { detail::write_model_file(target, source.model, source); }, unchanged), 5);
+  CHECK_EQ(load_onnx(target).node_count(), 3);
+  fs::remove_all(folder);
 }

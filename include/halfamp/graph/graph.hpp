@@ -69,16 +69,23 @@ consteval value_type constant_type() {
 
 /// Operations on typed values, in an order of execution. A node can only read what was recorded before it, so
 /// there is never a cycle. Operations go by their ONNX names ("MatMul", "Relu"); any other name is one of your own.
-/// Names are for people, and need be neither given nor unique.
+/// Names are for people, and need be neither given nor unique. A call that throws leaves the graph as it was,
+/// but ends the life of its views.
 class graph {
  public:
   graph() = default;
+  graph(const graph&) = default;
+  graph(graph&&) noexcept = default;
+  graph& operator=(const graph& other) { return *this = graph(other); }
+  graph& operator=(graph&&) noexcept = default;
 
   /// A value that is given at each run. Weights that are being trained are inputs: they stay float32, as master
   /// weights, and get a cast.
   value_id input(std::string_view name, value_type type = value_type::float32) {
+    detail::tentative_additions additions(store_);
     const value_id id = store_.add_value(name, type);
     store_.mark_input(id);
+    additions.keep();
     return id;
   }
 
@@ -111,6 +118,7 @@ class graph {
     for (const value_id id : inputs) {
       if (id != no_id) check_value(id);
     }
+    detail::tentative_additions additions(store_);
     const std::uint32_t op_id = store_.add_op(op);
     const detail::op_record& known = store_.ops[op_id];
     check_shared_type(known, inputs);
@@ -126,12 +134,15 @@ class graph {
       outputs.push_back(
           store_.add_value(plain ? options.name : detail::concat(options.name, ':', outputs.size()), type));
     }
-    return store_.append({.op = op_id,
-                          .name = store_.values[outputs.front()].name,
-                          .origin = store_.next_origin++,
-                          .amp_disabled = is_amp_disabled(),
-                          .dynamic_shape = options.dynamic_shape},
-                         inputs, {}, outputs);
+    const node_id id = store_.append({.op = op_id,
+                                      .name = store_.values[outputs.front()].name,
+                                      .origin = store_.next_origin,
+                                      .amp_disabled = is_amp_disabled(),
+                                      .dynamic_shape = options.dynamic_shape},
+                                     inputs, {}, outputs);
+    additions.keep();
+    ++store_.next_origin;
+    return id;
   }
 
   /// Makes a value an output of the graph. No pass changes its name or its type.
@@ -203,8 +214,10 @@ class graph {
       detail::fail("the shape of the constant '", name, "' does not match its ", count, " elements");
     }
     const auto copy = std::make_shared<const std::vector<std::byte>>(bytes.begin(), bytes.end());
+    detail::tentative_additions additions(store_);
     const value_id id = store_.add_value(name, type);
     store_.set_data(id, {std::move(shape), *copy, copy});
+    additions.keep();
     return id;
   }
 

@@ -116,8 +116,8 @@ struct graph_tables {
   }
 
   void mark_output(value_id value) {
-    values[value].is_output = true;
     outputs.push_back(value);
+    values[value].is_output = true;
   }
 
   /// The type of an operation's output, as far as its inputs tell.
@@ -202,6 +202,31 @@ struct graph_store : graph_tables {
   [[nodiscard]] id_span between(std::uint32_t first, std::uint32_t end) const {
     return {ports.data() + first, end - first};
   }
+};
+
+/// Takes back the names, operations, values and ports that are added while it lives, unless they are kept. The node,
+/// input or constant that uses them comes last, before `keep`. Making room first would not do: a name that is being
+/// added may lie in the store.
+class tentative_additions {
+ public:
+  explicit tentative_additions(graph_store& store) : store_(&store) {}
+  tentative_additions(const tentative_additions&) = delete;
+  tentative_additions& operator=(const tentative_additions&) = delete;
+
+  ~tentative_additions() {
+    if (store_ == nullptr) return;
+    for (; store_->ops.size() > ops_; store_->ops.pop_back()) store_->op_ids.erase(store_->ops.back().name);
+    store_->names.resize(names_);
+    store_->values.resize(values_);
+    store_->ports.resize(ports_);
+  }
+
+  void keep() { store_ = nullptr; }
+
+ private:
+  graph_store* store_;
+  std::size_t names_ = store_->names.size(), ops_ = store_->ops.size(), values_ = store_->values.size(),
+              ports_ = store_->ports.size();
 };
 
 }  // namespace halfamp::detail

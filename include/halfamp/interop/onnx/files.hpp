@@ -99,19 +99,14 @@ class staged_file {
     std::error_code failure;
     const fs::file_status old = fs::status(target_, failure);
     if (fs::exists(old) && !fs::is_regular_file(old)) refuse("it is a folder or a device; name a file");
-    staged_ = target_.parent_path() / concat(".halfamp-", std::random_device{}(), ".tmp");
-    out_.open(staged_, std::ios::binary);
+    staged_.path = target_.parent_path() / concat(".halfamp-", std::random_device{}(), ".tmp");
+    out_.open(staged_.path, std::ios::binary);
     if (!out_) refuse(last_system_error());
-    if (fs::exists(old)) fs::permissions(staged_, old.permissions(), failure);
+    if (fs::exists(old)) fs::permissions(staged_.path, old.permissions(), failure);
   }
 
   staged_file(const staged_file&) = delete;
   staged_file& operator=(const staged_file&) = delete;
-
-  ~staged_file() {
-    std::error_code ignored;
-    fs::remove(staged_, ignored);
-  }
 
   std::ostream& out() { return out_; }
 
@@ -122,14 +117,25 @@ class staged_file {
 
   void commit() {
     std::error_code failure;
-    fs::rename(staged_, target_, failure);
+    fs::rename(staged_.path, target_, failure);
     if (failure) refuse(failure.message());
   }
 
  private:
   [[noreturn]] void refuse(std::string_view why) const { fail("cannot write '", target_.string(), "': ", why); }
 
-  fs::path target_, staged_;
+  /// A member, so that the file is also removed when the constructor throws.
+  struct temporary {
+    fs::path path;
+
+    ~temporary() {
+      std::error_code ignored;
+      fs::remove(path, ignored);
+    }
+  };
+
+  fs::path target_;
+  temporary staged_;
   std::ofstream out_;
 };
 
