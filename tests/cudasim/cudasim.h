@@ -22,8 +22,9 @@ struct Counters {
   std::uint64_t atomics;          ///< per thread, on global or shared memory
   std::uint64_t instructions;     ///< PTX instructions, per thread
   std::uint64_t sectors;          ///< 32-byte sectors of global memory, each once for every warp's request to it
-  std::uint64_t runtime_calls;    ///< calls of the runtime API, a launch being one
+  std::uint64_t runtime_calls;    ///< calls of the runtime and the driver, a launch being one
   std::uint64_t pointer_queries;  ///< those of them that are cudaPointerGetAttributes
+  std::uint64_t devices;          ///< bit d is set if a call used device d's context, which CUDA makes on first use
 };
 
 /// The counts since the last call. It runs no queued work, and is only for programs that run under cudasim.

@@ -74,7 +74,7 @@ TEST_CASE("bad arguments") {
   CHECK(cudaFree(pointer + 1) == cudaErrorInvalidValue);
   OK(cudaFree(pointer));
   CHECK(cudaFree(pointer) == cudaErrorInvalidValue);
-  CHECK(cudaSetDevice(1) == cudaErrorInvalidDevice);
+  CHECK(cudaSetDevice(4) == cudaErrorInvalidDevice);
   const cudaStream_t destroyed = Stream();
   CHECK(cudaStreamSynchronize(destroyed) == cudaErrorInvalidResourceHandle);
   CHECK(cudaGetErrorName(cudaGetLastError()) == doctest::String("cudaErrorInvalidResourceHandle"));
@@ -249,6 +249,55 @@ __global__ void first_of_four(const float4* in, float* out) {
   out[threadIdx.x] = v.x + v.y + v.z + v.w;
 }
 
+TEST_CASE("a stream, an event and an allocation belong to the device that was current") {
+  const Stream first;
+  cudaEvent_t event;
+  OK(cudaEventCreate(&event));
+  take_counters();
+  OK(cudaSetDevice(3));
+  const Buffer<int> memory(1);
+  cudaPointerAttributes attributes;
+  OK(cudaPointerGetAttributes(&attributes, memory.data()));
+  CHECK(attributes.device == 3);
+  CHECK(cudaEventRecord(event) == cudaErrorInvalidResourceHandle);
+  bounded<<<1, 1, 0, first>>>();
+  CHECK(cudaGetLastError() == cudaErrorInvalidResourceHandle);
+  const Counters counters = take_counters();
+  CHECK(counters.devices == 8);
+  CHECK(counters.pointer_queries == 1);
+  std::thread([] {
+    int device;
+    cudaGetDevice(&device);
+    CHECK(take_counters().devices == 0);
+    cudaFree(nullptr);
+    CHECK(take_counters().devices == 1);
+  }).join();
+  OK(cudaSetDevice(0));
+}
+
+TEST_CASE("a graph's event nodes order it with other streams, and no more than that") {
+  const Stream before, replayed, after;
+  const Pinned bytes;
+  cudaEvent_t event;
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  OK(cudaEventCreate(&event));
+  OK(cudaStreamBeginCapture(replayed, cudaStreamCaptureModeGlobal));
+  OK(cudaStreamWaitEvent(replayed, event, cudaEventWaitExternal));
+  OK(cudaMemcpyAsync(bytes.words + 1, bytes.words, 1, cudaMemcpyDefault, replayed));
+  OK(cudaEventRecordWithFlags(event, replayed, cudaEventRecordExternal));
+  OK(cudaMemsetAsync(bytes.words + 2, 9, 1, replayed));
+  OK(cudaStreamEndCapture(replayed, &graph));
+  OK(cudaGraphInstantiate(&executable, graph, 0));
+  OK(cudaMemsetAsync(bytes.words, 7, 1, before));
+  OK(cudaEventRecord(event, before));
+  OK(cudaGraphLaunch(executable, replayed));
+  OK(cudaStreamWaitEvent(after, event));
+  OK(cudaStreamSynchronize(after));
+  CHECK(bytes.words[1] == 7);
+  CHECK(bytes.words[2] == 0);
+}
+
 TEST_CASE("the counters are exact") {
   OK(cudaDeviceSynchronize());
   take_counters();
@@ -259,6 +308,7 @@ TEST_CASE("the counters are exact") {
   const Counters queued = take_counters();
   CHECK(queued.allocations == 2);
   CHECK(queued.waits == 0);
+  CHECK(queued.runtime_calls == 4);
   CHECK(out.host() == std::vector<float>(100, 0));
   const Counters ran = take_counters();
   CHECK(std::vector<u64>{ran.launches, ran.waits, ran.copies, ran.copy_bytes, ran.memsets} ==

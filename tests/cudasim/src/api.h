@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "contexts.h"
 #include "program.h"
 #include "stats.h"
 #include "streams.h"
@@ -25,7 +26,7 @@ inline bool exiting = false;
 
 // Runs the body of an entry point under the lock. The body fails by throwing a cudaError_t.
 template <class Body>
-cudaError_t api(const Body& body) {
+cudaError_t api_without_context(const Body& body) {
   const std::lock_guard lock(api_mutex());
   stats::add(&Counters::runtime_calls);
   try {
@@ -36,6 +37,15 @@ cudaError_t api(const Body& body) {
   } catch (cudaError_t error) {
     return error == cudaErrorNotReady ? error : last_error = error;
   }
+}
+
+// Most entry points first make the thread's context, if it has none.
+template <class Body>
+cudaError_t api(const Body& body) {
+  return api_without_context([&] {
+    contexts::use_current();
+    body();
+  });
 }
 
 inline void require(bool condition, cudaError_t error = cudaErrorInvalidValue) {

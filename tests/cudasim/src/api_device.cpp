@@ -89,6 +89,8 @@ int device_attribute(cudaDeviceAttr attribute) {
   }
 }
 
+void require_device(int ordinal) { require(ordinal >= 0 && ordinal < contexts::kDevices, cudaErrorInvalidDevice); }
+
 struct ErrorText {
   cudaError_t code;
   const char *name, *description;
@@ -186,33 +188,39 @@ const char* cudaGetErrorName(cudaError_t error) { return error_text(error).name;
 const char* cudaGetErrorString(cudaError_t error) { return error_text(error).description; }
 
 cudaError_t cudaRuntimeGetVersion(int* version) {
-  return api([&] { output(version) = CUDART_VERSION; });
+  return api_without_context([&] { output(version) = CUDART_VERSION; });
 }
 cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
 cudaError_t cudaGetDeviceCount(int* count) {
-  return api([&] { output(count) = 1; });
+  return api_without_context([&] { output(count) = contexts::kDevices; });
 }
 cudaError_t cudaGetDevice(int* ordinal) {
-  return api([&] { output(ordinal) = 0; });
+  return api_without_context([&] { output(ordinal) = contexts::current_device(); });
 }
 cudaError_t cudaSetDevice(int ordinal) {
-  return api([&] { require(ordinal == 0, cudaErrorInvalidDevice); });
+  return api_without_context([&] {
+    require_device(ordinal);
+    contexts::top() = ordinal;
+    contexts::use_current();
+  });
 }
 cudaError_t cudaSetDeviceFlags(unsigned flags) {
   return api([&] { require(!(flags & ~cudaDeviceMask)); });
 }
-cudaError_t cudaDeviceSynchronize() { return api(streams::synchronize_device); }
+cudaError_t cudaDeviceSynchronize() {
+  return api([] { streams::synchronize_device(contexts::current_device()); });
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int ordinal) {
-  return api([&] {
-    require(ordinal == 0, cudaErrorInvalidDevice);
+  return api_without_context([&] {
+    require_device(ordinal);
     output(properties) = device_properties();
   });
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal) {
-  return api([&] {
-    require(ordinal == 0, cudaErrorInvalidDevice);
+  return api_without_context([&] {
+    require_device(ordinal);
     output(value) = device_attribute(attribute);
   });
 }

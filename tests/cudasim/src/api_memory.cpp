@@ -14,6 +14,7 @@ Allocation* new_allocation(void** pointer, Allocation::Kind kind, size_t size) {
   if (size == 0) return nullptr;
   Allocation* allocation = memory::reserve(kind, size);
   require(allocation, cudaErrorMemoryAllocation);
+  allocation->device = contexts::current_device();
   stats::add(&Counters::allocations);
   *pointer = reinterpret_cast<void*>(allocation->base);
   return allocation;
@@ -38,7 +39,7 @@ cudaError_t deallocate(void* pointer, Allocation::Kind kind, cudaError_t error =
     if (!pointer) return;
     streams::forbid_during_capture();
     Allocation& allocation = allocation_at(pointer, kind, error);
-    streams::synchronize_device();
+    streams::synchronize_device(allocation.device);
     require(allocation.state == Allocation::Live, error);
     memory::release(allocation);
   });
@@ -133,6 +134,7 @@ cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
     require(pointer && size);
     streams::forbid_during_capture();
     require(memory::register_host(pointer, size), cudaErrorHostMemoryAlreadyRegistered);
+    memory::find(u64(pointer))->device = contexts::current_device();
   });
 }
 
@@ -162,6 +164,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
     out.type = on_device(allocation)                     ? cudaMemoryTypeDevice
                : allocation->kind == Allocation::Managed ? cudaMemoryTypeManaged
                                                          : cudaMemoryTypeHost;
+    out.device = allocation->device;
     out.devicePointer = const_cast<void*>(pointer);
     if (allocation->host_visible()) out.hostPointer = out.devicePointer;
   });

@@ -5,17 +5,20 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "stats.h"
+#include "contexts.h"
 
 namespace cudasim::streams {
 namespace {
 
-auto& legacy_stream = immortal<Stream>();
 auto& created_streams = immortal<std::list<Stream>>();
 u64 next_id = 1, tasks_finished;
 
 bool pending(const TaskPtr& task) { return task && !task->done; }
-bool blocks_legacy(const Stream& stream) { return !(stream.flags & cudaStreamNonBlocking); }
+
+// Work in a device's legacy stream is ordered with that in its blocking streams.
+bool ordered_implicitly(const Stream& a, const Stream& b) {
+  return a.device == b.device && a.legacy != b.legacy && !((a.flags | b.flags) & cudaStreamNonBlocking);
+}
 
 void perform(const Work& work) {
   if (!work || sticky_error()) return;
@@ -66,12 +69,8 @@ bool poll(const TaskPtr& task) {
 std::vector<TaskPtr> predecessors(Stream& stream) {
   check_implicit_capture(stream);
   std::vector<TaskPtr> tasks{stream.last};
-  if (&stream == &legacy_stream) {
-    for (const Stream& other : created_streams)
-      if (blocks_legacy(other)) tasks.push_back(other.last);
-  } else if (blocks_legacy(stream)) {
-    tasks.push_back(legacy_stream.last);
-  }
+  for (const Stream& other : created_streams)
+    if (ordered_implicitly(stream, other)) tasks.push_back(other.last);
   std::erase_if(tasks, [](const TaskPtr& task) { return !pending(task); });
   return tasks;
 }
@@ -80,7 +79,7 @@ std::vector<TaskPtr> predecessors(Stream& stream) {
 TaskPtr tail_of(Stream& stream) {
   if (stream.capture) invalidate(*stream.capture, cudaErrorStreamCaptureUnsupported);
   forbid_during_capture();
-  if (&stream == &legacy_stream && predecessors(stream).size() > size_t{pending(stream.last)}) submit(stream, nullptr);
+  if (stream.legacy && predecessors(stream).size() > size_t{pending(stream.last)}) submit(stream, nullptr);
   return stream.last;
 }
 
@@ -90,10 +89,10 @@ const TaskPtr& task_of(const Event& event) {
   return event.task;
 }
 
-TaskPtr everything() {
+TaskPtr everything_on(int device) {
   auto all = std::make_shared<Task>();
-  all->after.push_back(legacy_stream.last);
-  for (const Stream& stream : created_streams) all->after.push_back(stream.last);
+  for (const Stream& stream : created_streams)
+    if (stream.device == device) all->after.push_back(stream.last);
   return all;
 }
 
@@ -110,9 +109,14 @@ bool all_joined(const Graph& graph, std::vector<TaskPtr> open) {
 }  // namespace
 
 Stream& get(cudaStream_t handle) {
-  if (!handle || handle == cudaStreamLegacy) return legacy_stream;
-  thread_local cudaStream_t per_thread = nullptr;
-  if (handle == cudaStreamPerThread) handle = per_thread ? per_thread : per_thread = create(0, 0);
+  static std::array<cudaStream_t, contexts::kDevices> legacy{};
+  thread_local std::array<cudaStream_t, contexts::kDevices> per_thread{};
+  if (!handle || handle == cudaStreamLegacy || handle == cudaStreamPerThread) {
+    const bool is_legacy = handle != cudaStreamPerThread;
+    cudaStream_t& made = (is_legacy ? legacy : per_thread)[contexts::current_device()];
+    if (!made) get(made = create(0, 0)).legacy = is_legacy;
+    handle = made;
+  }
   for (Stream& stream : created_streams)
     if (stream.id << 4 == u64(handle) && !stream.destroyed) return stream;
   throw cudaErrorInvalidResourceHandle;
@@ -122,6 +126,7 @@ cudaStream_t create(unsigned flags, int priority) {
   created_streams.remove_if(
       [](const Stream& stream) { return stream.destroyed && !pending(stream.last) && !stream.capture; });
   Stream& stream = created_streams.emplace_back();
+  stream.device = contexts::current_device();
   stream.flags = flags;
   stream.priority = priority;
   stream.id = next_id++;
@@ -153,6 +158,7 @@ void submit(Stream& stream, Work work) {
 }
 
 void record(Event& event, Stream& stream) {
+  if (event.device != stream.device) throw cudaErrorInvalidResourceHandle;
   if (!stream.capture)
     submit(stream, nullptr);
   else if (stream.capture->invalidated)
@@ -165,7 +171,7 @@ void record(Event& event, Stream& stream) {
 void wait(Stream& stream, const Event& event) {
   if (event.capture) {
     if (event.capture->ended) throw cudaErrorInvalidValue;
-    if (&stream == &legacy_stream) invalidate(*event.capture, cudaErrorStreamCaptureImplicit);
+    if (stream.legacy) invalidate(*event.capture, cudaErrorStreamCaptureImplicit);
     if (stream.capture && stream.capture != event.capture) invalidate(*stream.capture, cudaErrorStreamCaptureMerge);
     if (!stream.capture) stream.frontier.clear();
     stream.capture = event.capture;
@@ -181,16 +187,19 @@ void synchronize(Stream& stream) { wait_for(tail_of(stream)); }
 void synchronize(const Event& event) { wait_for(task_of(event)); }
 bool query(Stream& stream) { return poll(tail_of(stream)); }
 bool query(const Event& event) { return poll(task_of(event)); }
-void drain() { force(everything()); }
 
-void synchronize_device() {
+void drain() {
+  for (int device = 0; device < contexts::kDevices; ++device) force(everything_on(device));
+}
+
+void synchronize_device(int device) {
   for (Stream& stream : created_streams)
-    if (stream.capture) invalidate(*stream.capture, cudaErrorStreamCaptureUnsupported);
-  wait_for(everything());
+    if (stream.capture && stream.device == device) invalidate(*stream.capture, cudaErrorStreamCaptureUnsupported);
+  wait_for(everything_on(device));
 }
 
 void begin_capture(Stream& stream, cudaStreamCaptureMode mode) {
-  if (&stream == &legacy_stream) throw cudaErrorStreamCaptureUnsupported;
+  if (stream.legacy) throw cudaErrorStreamCaptureUnsupported;
   if (stream.capture) throw cudaErrorIllegalState;
   stream.capture = std::make_shared<Capture>(Capture{.origin = &stream, .mode = mode, .id = next_id++});
   stream.frontier.clear();
@@ -210,24 +219,33 @@ Graph end_capture(Stream& stream) {
   return std::move(capture->graph);
 }
 
-void replay(const Graph& graph) {
+void launch(const Graph& graph, Stream& stream) {
   std::unordered_map<Task*, TaskPtr> copies;
-  const auto all = std::make_shared<Task>();
+  submit(stream, nullptr);
+  const TaskPtr start = stream.last;
+  submit(stream, nullptr);
   for (const TaskPtr& node : graph.nodes) {  // in capture order, so each follows its predecessors
     const TaskPtr copy = copies[node.get()] = std::make_shared<Task>();
     copy->work = [node] {
       if (node->work) node->work();
     };
+    copy->after.push_back(start);
     for (const TaskPtr& earlier : node->after) copy->after.push_back(copies.at(earlier.get()));
-    all->after.push_back(copy);
+    if (node->on_launch) node->on_launch(copy);
+    stream.last->after.push_back(copy);
   }
-  force(all);
+}
+
+void add_event_node(Stream& stream, std::function<void(const TaskPtr&)> on_launch) {
+  if (!stream.capture) throw cudaErrorIllegalState;
+  submit(stream, nullptr);
+  stream.frontier.back()->on_launch = std::move(on_launch);
 }
 
 void check_implicit_capture(Stream& stream) {
-  if (&stream != &legacy_stream) return;
+  if (!stream.legacy) return;
   for (Stream& other : created_streams)
-    if (other.capture && blocks_legacy(other)) invalidate(*other.capture, cudaErrorStreamCaptureImplicit);
+    if (other.capture && ordered_implicitly(stream, other)) invalidate(*other.capture, cudaErrorStreamCaptureImplicit);
 }
 
 void forbid_during_capture() {
