@@ -3,6 +3,7 @@
 
 #include "support/executor.hpp"
 
+#include <functional>
 #include <random>
 
 namespace {
@@ -24,6 +25,10 @@ const struct mpi_world {
 
 int gathers = 0;
 bool spoil_gathers = false;
+std::function<void()> during_gather;
+
+int heard = 0;
+void hear(MPI_Comm*, int*, ...) { ++heard; }
 
 auto scaler_at(double scale) { return halfamp::loss_scaler{test::make_executor(1), {.initial = scale}}; }
 halfamp::mpi_reducer over_all(gradients layout) { return {MPI_COMM_WORLD, layout}; }
@@ -40,6 +45,7 @@ bool is_same_everywhere(double value) {
 // NOLINTNEXTLINE(readability-identifier-naming)
 int MPI_Allgather(const void* mine, int sent, MPI_Datatype from, void* all, int got, MPI_Datatype to, MPI_Comm comm) {
   ++gathers;
+  if (during_gather) during_gather();
   return PMPI_Allgather(mine, spoil_gathers ? -1 : sent, from, all, got, to, comm);
 }
 
@@ -109,6 +115,34 @@ TEST_CASE("a failed collective is an error that changes nothing, the error handl
   CHECK_REFUSED("follows no check", scaler.update());
   scaler.unscale(test::list_of(gradient), {}, over_all(gradients::sharded));
   CHECK_EQ(gradient.read()[0], 2);
+}
+
+TEST_CASE("the caller's handler hears of a call that fails while the reducer waits") {
+  static int duplicates = 0;
+  MPI_Comm comm = MPI_COMM_NULL;
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  MPI_Comm_create_errhandler(hear, &handler);
+  MPI_Comm_set_errhandler(comm, handler);
+  // An attribute that follows each duplicate counts those that are alive.
+  const auto on_copy = [](MPI_Comm, int, void*, void* from, void* to, int* copied) {
+    *static_cast<void**>(to) = from;
+    duplicates += * copied = 1;
+    return MPI_SUCCESS;
+  };
+  int key = 0;
+  MPI_Comm_create_keyval(on_copy, [](MPI_Comm, int, void*, void*) { return --duplicates, MPI_SUCCESS; }, &key, nullptr);
+  MPI_Comm_set_attr(comm, key, nullptr);
+
+  during_gather = [&] { MPI_Send(&heard, -1, MPI_INT, 0, 0, comm); };
+  for (int step = 0; step < 3; ++step) (void)scaler_at(8).check({}, {}, halfamp::mpi_reducer{comm, gradients::sharded});
+  during_gather = nullptr;
+  CHECK_EQ(heard, 3);
+  CHECK_EQ(duplicates, 1);
+  MPI_Comm_free(&comm);
+  CHECK_EQ(duplicates, -1);
+  MPI_Comm_free_keyval(&key);
+  MPI_Errhandler_free(&handler);
 }
 
 TEST_CASE("misuse is refused on every rank") {

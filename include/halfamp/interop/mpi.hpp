@@ -10,7 +10,8 @@ namespace halfamp {
 /// The third argument of `loss_scaler::check` and `unscale`: one `MPI_Allgather` of host memory for each. It serves
 /// any executor, with no need for a CUDA-aware MPI. It does not own the communicator, and making one sends nothing.
 ///
-/// A failed call throws `halfamp::error`, whatever error handler the communicator has.
+/// A failed `MPI_Allgather` throws `halfamp::error`, whatever error handler the communicator has. For that, the first
+/// check on a communicator duplicates it. The duplicate serves all its reducers, and is freed with it.
 class mpi_reducer {
  public:
   /// Refused: MPI that is not running, MPI_COMM_NULL, and an intercommunicator.
@@ -18,9 +19,9 @@ class mpi_reducer {
     require_running();
     if (comm == MPI_COMM_NULL) detail::fail("comm is MPI_COMM_NULL: give a communicator that this rank belongs to");
     int is_inter = 0;
-    call("MPI_Comm_test_inter", [&] { return MPI_Comm_test_inter(comm, &is_inter); });
+    require(MPI_Comm_test_inter(comm, &is_inter), "MPI_Comm_test_inter");
     if (is_inter != 0) detail::fail("comm is an intercommunicator: join its groups with MPI_Intercomm_merge");
-    call("MPI_Comm_size", [&] { return MPI_Comm_size(comm, &ranks_); });
+    require(MPI_Comm_size(comm, &ranks_), "MPI_Comm_size");
   }
 
   [[nodiscard]] int ranks() const { return ranks_; }
@@ -31,7 +32,7 @@ class mpi_reducer {
     require_running();
     if (!std::in_range<int>(bytes)) detail::fail("bytes is ", bytes, ": MPI_Allgather takes less than 2^31");
     const auto count = static_cast<int>(bytes);
-    call("MPI_Allgather", [&] { return MPI_Allgather(mine, count, MPI_BYTE, all, count, MPI_BYTE, comm_); });
+    require(MPI_Allgather(mine, count, MPI_BYTE, all, count, MPI_BYTE, duplicate()), "MPI_Allgather");
   }
 
  private:
@@ -43,17 +44,44 @@ class mpi_reducer {
       detail::fail("MPI is not running: use an mpi_reducer between MPI_Init and MPI_Finalize");
   }
 
-  /// MPI's default handler ends the program, so it is set aside for the call.
-  template <class Call>
-  void call(const char* name, const Call& function) const {
-    MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
-    int status = MPI_Comm_get_errhandler(comm_, &handler);
-    if (status == MPI_SUCCESS) {
-      MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
-      status = function();
-      MPI_Comm_set_errhandler(comm_, handler);
-      MPI_Errhandler_free(&handler);
-    }
+  /// MPI's default handler ends the program. A handler belongs to a communicator and so to all threads, which is why
+  /// only a duplicate may get another one. It is kept as an attribute, since reducers come and go in each step.
+  [[nodiscard]] MPI_Comm duplicate() const {
+    void* attribute = nullptr;
+    int found = 0;
+    require(MPI_Comm_get_attr(comm_, duplicate_key(), &attribute, &found), "MPI_Comm_get_attr");
+    if (found != 0) return comm_in(attribute);
+    MPI_Comm made = MPI_COMM_NULL;
+    require(MPI_Comm_dup(comm_, &made), "MPI_Comm_dup");
+    require(MPI_Comm_set_errhandler(made, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    attribute = reinterpret_cast<void*>(std::intptr_t{MPI_Comm_c2f(made)});
+    require(MPI_Comm_set_attr(comm_, duplicate_key(), attribute), "MPI_Comm_set_attr");
+    return made;
+  }
+
+  HALFAMP_DETAIL_VISIBLE static int duplicate_key() {
+    static const int key = [] {
+      int made = MPI_KEYVAL_INVALID;
+      require(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, free_duplicate, &made, nullptr), "MPI_Comm_create_keyval");
+      return made;
+    }();
+    return key;
+  }
+
+  static MPI_Comm comm_in(void* attribute) {
+    return MPI_Comm_f2c(static_cast<MPI_Fint>(reinterpret_cast<std::intptr_t>(attribute)));
+  }
+
+  /// MPI_Finalize may delete the attributes of MPI_COMM_WORLD when it takes no more calls.
+  static int free_duplicate(MPI_Comm, int, void* attribute, void*) {
+    int ended = 0;
+    MPI_Finalized(&ended);
+    if (ended != 0) return MPI_SUCCESS;
+    MPI_Comm comm = comm_in(attribute);
+    return MPI_Comm_free(&comm);
+  }
+
+  static void require(int status, const char* name) {
     if (status == MPI_SUCCESS) return;
     char text[MPI_MAX_ERROR_STRING] = {};
     int length = 0;
