@@ -26,6 +26,7 @@ test_dep = declare_dependency(
 # Cases that every executor shares are headers. A folder includes them in a .cpp and a .cu file, and adds these here.
 cpu_tests = {}  # name: a program made with cpu_test_settings, which runs once for each instruction set
 cuda_tests = {}  # name: its sources
+cuda_test_libraries = {}  # name: what it also links
 skipped_tests = []  # the names of tests that this build cannot make
 cpu_test_settings = {'dependencies': [test_dep, openmp_dep], 'override_options': 'optimization=1'}
 
@@ -61,6 +62,7 @@ foreach name, sources : cuda_tests
     program = executable(
       name.underscorify() + '_test',
       sources,
+      link_with: cuda_test_libraries.get(name, []),
       dependencies: test_dep,
       cuda_args: '-Xptxas=-warn-spills,-warn-lmem-usage' + spills_fail,
       # Host code is left unoptimised. With 0, Meson would ask for unoptimised kernels too.

@@ -1,1 +1,11 @@
 cuda_tests += {'cuda': files('cuda_test.cu')}
+if have_cuda
+  per_thread = static_library(
+    'per_thread',
+    'per_thread.cu',
+    dependencies: halfamp_dep,
+    cuda_args: '--default-stream=per-thread',
+    override_options: ['optimization=plain', 'b_ndebug=true'],
+  )
+  cuda_test_libraries += {'cuda': per_thread}
+endif

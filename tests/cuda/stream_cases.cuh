@@ -1,8 +1,10 @@
-// How a cuda_executor behaves on streams and in captured graphs.
+// How a cuda_executor behaves on streams, threads and devices, and in captured graphs.
 #pragma once
 
 #include "scaling/scaler_cases.hpp"
 #include "support/graph.cuh"
+
+#include <future>
 
 namespace test {
 
@@ -10,6 +12,26 @@ __global__ void wait_for(const volatile int* released) {
   while (*released == 0) {
   }
 }
+
+/// The result of `work` on a thread that has never used CUDA.
+template <class Work>
+auto on_new_thread(const Work& work) {
+  return std::async(std::launch::async, work).get();
+}
+
+/// The result of `work` while a device is current. cudasim has four.
+template <class Work>
+auto on_device(int device, const Work& work) {
+  return on_new_thread([&] {
+    check(cudaSetDevice(device));
+    return work();
+  });
+}
+
+/// In per_thread.cu, which is compiled with --default-stream per-thread.
+executor default_executor_per_thread();
+void set_null_stream_per_thread(executor& exec);
+cudaStream_t stream_per_thread(const executor& exec);
 
 }  // namespace test
 
@@ -103,4 +125,120 @@ TEST_CASE("work on a new stream follows the work on the old one inside a capture
   CHECK_EQ(scaler.scale(), 16);
   test::check(cudaEventDestroy(mark));
   test::check(cudaStreamDestroy(branch));
+}
+
+TEST_CASE("work on another thread follows the work on cudaStreamPerThread") {
+  halfamp::loss_scaler scaler{test::executor{cudaStreamPerThread}, {.initial = 8}};
+  const test::buffer<float> good{8}, bad{test::infinity};
+  CHECK_UNARY(scaler.check(test::list_of(good)).get().finite);  // the next verdict gets this one's memory
+  const auto verdict = scaler.check(test::list_of(bad));
+  CHECK_FALSE(test::on_new_thread([&] { return verdict.get().finite; }));
+  test::on_new_thread([&] { scaler.update(); });
+  CHECK_EQ(scaler.scale(), 4);
+
+  const test::captured_graph graph{[&] { (void)scaler.check(test::list_of(bad)), scaler.update(); },
+                                   cudaStreamPerThread};
+  graph.replay(cudaStreamPerThread);
+  CHECK_EQ(test::on_new_thread([&] { return scaler.scale(); }), 2);
+}
+
+TEST_CASE("a null stream means what it means in the file that gives it") {
+  test::executor legacy, per_thread = test::default_executor_per_thread();
+  CHECK_UNARY(legacy.stream() == nullptr && test::stream_per_thread(legacy) == cudaStreamLegacy);
+  CHECK_UNARY(per_thread.stream() == cudaStreamPerThread && test::stream_per_thread(per_thread) == nullptr);
+  test::set_null_stream_per_thread(legacy);
+  per_thread.set_stream(nullptr);
+  CHECK_UNARY(legacy.stream() == cudaStreamPerThread && per_thread.stream() == nullptr);
+
+  const test::buffer<float> bad{test::infinity};
+  for (const auto& exec : {legacy, per_thread}) {
+    halfamp::loss_scaler scaler{exec, {.initial = 8}};
+    (void)scaler.check(test::list_of(bad));
+    test::on_new_thread([&] { scaler.update(); });
+    CHECK_EQ(scaler.scale(), 4);
+  }
+}
+
+TEST_CASE("replays on any stream keep their order with an executor's other work") {
+  cudaStream_t a = test::new_stream(), b = test::new_stream();
+  const test::buffer<float> bad{test::nan};
+  test::executor exec{a};
+  halfamp::loss_scaler scaler{exec, {.initial = 8}};
+  const auto step = [&] {
+    (void)scaler.check(test::list_of(bad));
+    scaler.update();
+  };
+  SUBCASE("a new stream follows a replay on the old one, which is gone by then") {
+    const test::captured_graph graph{step, a};
+    graph.replay(a);
+    test::check(cudaStreamDestroy(std::exchange(a, test::new_stream())));
+    exec.set_stream(b);
+    CHECK_EQ(scaler.scale(), 4);
+  }
+  SUBCASE("a graph follows the work on the stream that was left inside its capture") {
+    const test::captured_graph graph{[&] { exec.set_stream(b), step(); }, b};
+    graph.replay(b);
+    test::check(cudaStreamSynchronize(b));
+    CHECK_EQ(scaler.scale(), 4);
+  }
+  SUBCASE("replays and direct calls take turns") {
+    const test::captured_graph graph{step, a};
+    scaler.load({.scale = 64});
+    graph.replay(b);
+    step();
+    graph.replay(test::stream);
+    CHECK_EQ(scaler.scale(), 8);
+  }
+  SUBCASE("a graph holds only kernels if its order is left to the caller") {
+    exec.order_replays(false);
+    const test::captured_graph graph{step, a};
+    CHECK_EQ(graph.nodes(), 2);
+    graph.replay(a);
+    CHECK_EQ(scaler.scale(), 4);
+  }
+  test::check(cudaStreamDestroy(a));
+  test::check(cudaStreamDestroy(b));
+}
+
+TEST_CASE("a result can be read while another stream is captured") {
+  const auto scaler = test::scaler_at(8);
+  cudaStream_t other = test::new_stream();
+  const test::captured_graph graph{[&] { CHECK_EQ(scaler.scale(), 8); }, other};
+  test::check(cudaStreamDestroy(other));
+}
+
+TEST_CASE("a thread that reads or destroys a scaler touches only its device" * doctest::skip(!test::simulated)) {
+  auto scaler =
+      test::on_device(3, [] { return std::optional{halfamp::loss_scaler{test::executor{}, {.initial = 8}}}; });
+  const auto current = [] { return halfamp::detail::current_device(); };
+  cudasim::take_counters();
+  CHECK_EQ(test::on_new_thread([&] { return std::pair{scaler->scale(), current()}; }), std::pair{8.0F, 0});
+  CHECK_EQ(cudasim::take_counters().devices, 0b1000);
+  CHECK_EQ(test::on_device(1, [&] { return (void)scaler->check({}), scaler->update(), current(); }), 1);
+  CHECK_EQ(cudasim::take_counters().devices, 0b1010);
+  test::on_new_thread([&] { scaler.reset(); });
+  CHECK_EQ(cudasim::take_counters().devices, 0b1000);
+}
+
+TEST_CASE("a stream of another device is refused" * doctest::skip(!test::simulated)) {
+  cudaStream_t foreign = test::on_device(2, test::new_stream);
+  auto exec = test::make_executor();
+  CHECK_REFUSED("the stream is on device 2 and the executor on device 0", test::executor{foreign});
+  CHECK_REFUSED("the stream is on device 2 and the executor on device 0", exec.set_stream(foreign));
+  CHECK_UNARY(exec.stream() == test::stream);
+  CHECK_EQ(halfamp::detail::current_device(), 0);
+  test::check(cudaStreamDestroy(foreign));
+}
+
+TEST_CASE("a call makes at most four runtime calls beside its launches" * doctest::skip(!test::simulated)) {
+  for (cudaStream_t stream : {test::stream, cudaStreamLegacy, cudaStreamPerThread}) {
+    const test::executor exec{stream};
+    halfamp::loss_scaler scaler{exec};
+    const auto counts = test::count([&] {
+      const halfamp::detail::call_scope call{halfamp::detail::engine_of(exec)};
+      for (int launch = 0; launch < 3; ++launch) scaler.abandon_step();
+    });
+    CHECK_EQ(counts.launches, 3);
+    CHECK_LE(counts.runtime_calls, 3 + 4);
+  }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scaling/scaler_cases.hpp"
+#include "support/allocations.hpp"
 
 namespace test {
 
@@ -44,6 +45,19 @@ struct stream_wire : wire {
 #else
 #define TEST_WIRES test::host_wire
 #endif
+
+/// Two ranks that happen to hold the same values. A failing collective loses the bytes from `first_lost` to `end_lost`.
+struct host_mirror {
+  std::size_t first_lost = 0, end_lost = 0;
+
+  [[nodiscard]] int ranks() const { return 2; }
+  [[nodiscard]] halfamp::gradients layout() const { return halfamp::gradients::sharded; }
+
+  void all_gather(const void* mine, void* all, std::size_t bytes) const {
+    for (std::size_t at = 0; at < 2 * bytes; ++at)
+      if (at < first_lost || at >= end_lost) static_cast<char*>(all)[at] = static_cast<const char*>(mine)[at % bytes];
+  }
+};
 
 /// Each rank has a scaler and a list.
 template <class Wire>
@@ -145,4 +159,35 @@ TEST_CASE("ranks whose scales differ are all refused") {
   CHECK_EQ(gradient.read()[0], 8);
   CHECK_REFUSED("follows no check", job.scalers[0].update());
   CHECK_REFUSED("the reducer has 0 ranks", job.scalers[0].check({}, {}, test::host_wire{{0}}));
+}
+
+TEST_CASE("a reducer that returns without every record is refused") {
+  auto scaler = test::scaler_at(8);
+  const test::buffer<float> gradient{24};
+  const auto list = test::list_of(gradient);
+  CHECK_REFUSED("without the record of rank 0", scaler.unscale(list, {}, test::host_mirror{0, 1000}));
+  CHECK_REFUSED("without the record of rank 0", scaler.unscale(list, {}, test::host_mirror{0, 16}));
+  CHECK_REFUSED("without the record of rank 1", scaler.unscale(list, {}, test::host_mirror{200, 1000}));
+  CHECK_EQ(gradient.read()[0], 24);
+  CHECK_REFUSED("follows no check", scaler.update());
+}
+
+TEST_CASE("a call through a reducer that runs out of memory has changed nothing") {
+  const test::buffer<float> earlier{8}, gradient{24}, copy{32};
+  const auto first = test::list_of(earlier);
+  auto list = test::list_of(gradient, copy);
+  list.mark_replicated(1);
+  const int failures = test::fail_each_allocation(
+      [&] {
+        auto scaler = test::scaler_at(8);
+        (void)scaler.check(first, {}, test::host_mirror{});
+        return scaler;
+      },
+      [&](auto& scaler) { scaler.unscale(list, {}, test::host_mirror{}); },
+      [&](auto& scaler) {
+        CHECK_EQ(gradient.read()[0], 24);
+        CHECK_EQ(scaler.check(list, {}, test::host_mirror{}).get().norm, std::sqrt(34.0));
+      });
+  CHECK_GT(failures, 0);
+  CHECK_EQ(gradient.read()[0], 3);
 }

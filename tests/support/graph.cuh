@@ -6,25 +6,28 @@
 
 namespace test {
 
-/// What `work` queues on test::stream. The capture is strict: a wait or an allocation in it is an error.
+/// What `work` queues on a stream. The capture is strict: a wait or an allocation in it is an error.
 class captured_graph {
  public:
   template <class Work>
-  explicit captured_graph(const Work& work) {
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  explicit captured_graph(const Work& work, cudaStream_t on = stream) {
+    check(cudaStreamBeginCapture(on, cudaStreamCaptureModeGlobal));
     work();
     cudaGraph_t graph = nullptr;
-    check(cudaStreamEndCapture(stream, &graph));
+    check(cudaStreamEndCapture(on, &graph));
+    check(cudaGraphGetNodes(graph, nullptr, &nodes_));
     cudaGraphExec_t executable = nullptr;
     check(cudaGraphInstantiate(&executable, graph, 0));
     executable_.reset(executable, cudaGraphExecDestroy);
     check(cudaGraphDestroy(graph));
   }
 
-  void replay() const { check(cudaGraphLaunch(executable_.get(), stream)); }
+  void replay(cudaStream_t on = stream) const { check(cudaGraphLaunch(executable_.get(), on)); }
+  [[nodiscard]] std::size_t nodes() const { return nodes_; }
 
  private:
   std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>> executable_;
+  std::size_t nodes_ = 0;
 };
 
 /// What `work` asks of the runtime and the device. Only for tests that are skipped unless `simulated`.

@@ -40,6 +40,18 @@ class memory_space {
   /// Whether work is being recorded into a graph instead of run.
   virtual bool capturing() = 0;
 
+  /// Goes on with a call after code of the caller's has run in it, and may have made another device current.
+  virtual void resume() {}
+
+  /// Scratch memory for the records that ranks exchange. It allocates only to grow.
+  std::byte* exchange_memory(std::size_t bytes) {
+    if (bytes > exchange_bytes_) {
+      exchange_allocations_.push_back(allocate(bytes));
+      exchange_bytes_ = bytes;
+    }
+    return exchange_allocations_.back().get();
+  }
+
  protected:
   /// Adds slots in one allocation, so that later calls need none.
   void add_slots(std::size_t count) {
@@ -73,6 +85,9 @@ class memory_space {
   std::vector<std::shared_ptr<std::byte>> blocks_;
   std::vector<void*> free_;
   std::size_t slots_ = 0;
+  /// The last one is in use. A captured graph may still use the others.
+  std::vector<std::shared_ptr<std::byte>> exchange_allocations_;
+  std::size_t exchange_bytes_ = 0;
 };
 
 /// Spans one public call, so that the space asks about its device and its stream once and not for each piece of work.

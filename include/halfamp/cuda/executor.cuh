@@ -5,30 +5,63 @@
 #include <halfamp/cuda/engine.cuh>
 
 namespace halfamp {
+namespace detail {
+
+/// What a null stream means in this file. It is a template's argument below, so that files that were compiled with
+/// and without `--default-stream per-thread` share no function that depends on it.
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+constexpr bool null_is_per_thread = true;
+#else
+constexpr bool null_is_per_thread = false;
+#endif
+
+inline cudaStream_t spelled_out(cudaStream_t stream, bool per_thread) {
+  if (stream != nullptr) return stream;
+  return per_thread ? cudaStreamPerThread : cudaStreamLegacy;
+}
+
+}  // namespace detail
 
 /// Queues kernels on a stream. In a step, only calls that return a host value wait, and the others can be captured in
 /// a graph. Calls that set state up or load it may wait too, and are refused in a capture.
-/// A cheap handle: its copies share their stream and scratch memory, and serve one calling thread at a time.
-/// It must outlive the graphs that captured its work.
+/// A cheap handle: its copies share their stream and scratch memory, and serve one calling thread at a time. Other
+/// threads may read and destroy results meanwhile. It must outlive the graphs that captured its work.
 class cuda_executor {
  public:
   /// Works on the default stream.
-  cuda_executor() : cuda_executor(nullptr) {}
+  template <bool PerThread = detail::null_is_per_thread>
+  cuda_executor() : cuda_executor(detail::spelled_out(nullptr, PerThread)) {}
 
-  /// Works on the device that is current now, and no call changes which device is current. Allocates about 100 KiB.
-  /// Refused while the stream is being captured.
-  explicit cuda_executor(cudaStream_t stream) : engine_(std::make_shared<detail::cuda_engine>(stream)) {}
+  /// Works on the device that is current now, and no call changes which device is current. Allocates about 1 MiB.
+  /// Refuses a stream of another device, and one that is being captured.
+  template <bool PerThread = detail::null_is_per_thread>
+  explicit cuda_executor(cudaStream_t stream)
+      : engine_(std::make_shared<detail::cuda_engine>(detail::spelled_out(stream, PerThread))) {}
 
   // Moving copies, so that no handle is ever empty.
   cuda_executor(const cuda_executor&) = default;
   cuda_executor& operator=(const cuda_executor&) = default;
 
   /// Changes the stream of this handle, of its copies, and so of all that is built on it. The new stream waits for
-  /// this executor's earlier work, and the host does not.
-  void set_stream(cudaStream_t stream) { engine_->set_stream(stream); }
+  /// this executor's earlier work, replays included, and the host does not. Refuses a stream of another device.
+  template <bool PerThread = detail::null_is_per_thread>
+  void set_stream(cudaStream_t stream) {
+    engine_->set_stream(detail::spelled_out(stream, PerThread));
+  }
 
-  [[nodiscard]] cudaStream_t stream() const { return engine_->stream(); }
+  /// The default stream of the calling file is given as null.
+  template <bool PerThread = detail::null_is_per_thread>
+  [[nodiscard]] cudaStream_t stream() const {
+    const cudaStream_t stream = engine_->stream();
+    return stream == detail::spelled_out(nullptr, PerThread) ? nullptr : stream;
+  }
+
   [[nodiscard]] int device() const { return engine_->device; }
+
+  /// Graphs get event nodes that keep their replays in order with this executor's other work. With `false`, later
+  /// captures get none, as the body of a conditional node and a launch from the device require. That order is then
+  /// the caller's to keep.
+  void order_replays(bool wanted) { engine_->order_replays(wanted); }
 
  private:
   friend detail::access;

@@ -4,81 +4,173 @@
 #include <halfamp/core/memory_space.hpp>
 #include <halfamp/cuda/stream.cuh>
 
+#include <forward_list>
+#include <thread>
+
 namespace halfamp::detail {
 
 class cuda_memory : public memory_space {
+  const device_context context_;
+
  public:
-  explicit cuda_memory(cudaStream_t stream) : device(current_device()), stream_(stream) {
-    if (stream_.capturing())
+  explicit cuda_memory(cudaStream_t stream) : stream_(context_, stream) {
+    context_.require_owner_of(stream);
+    if (capture_of(stream))
       fail("a cuda_executor is being made while its stream is captured: do that before the capture begins");
+    // An allocation may wait for the device, and so for a collective that waits for this rank. Checks make none.
+    exchange_memory(std::size_t{1} << 20);
   }
 
-  const int device;
+  const int device = context_.ordinal();
 
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
   void set_stream(cudaStream_t stream) {
-    const device_scope scope{device};
+    if (stream == stream_.get() && stream != cudaStreamPerThread) return;
+    const call_scope scope{*this};
+    context_.require_owner_of(stream);
+    leave_stream(this_call());
     stream_.set(stream);
   }
 
+  void order_replays(bool wanted) { stream_.order_replays(wanted); }
+
   std::shared_ptr<std::byte> allocate(std::size_t bytes) override {
-    const device_scope scope{device};
+    const device_scope scope{context_};
     const relaxed_capture_scope relaxed;
-    void* block = nullptr;
-    check_cuda(cudaMalloc(&block, bytes), "cudaMalloc");
-    return {static_cast<std::byte*>(block), [](std::byte* address) {
+    void* allocation = nullptr;
+    check_cuda(cudaMalloc(&allocation, bytes), "cudaMalloc");
+    return {static_cast<std::byte*>(allocation), [context = context_](std::byte* address) {
+              const device_scope scope_again{context};
               const relaxed_capture_scope relaxed_again;
               discard_cuda(cudaFree(address));
             }};
   }
 
-  /// Large blocks come in pages of 2 MiB, so a few bytes more would cost most tensors a whole page.
+  /// Large allocations come in pages of 2 MiB, so a few bytes more would cost most tensors a whole page.
   [[nodiscard]] bool wants_stagger() const override { return false; }
 
   void read(void* host, const void* from, std::size_t bytes) override {
-    const device_scope scope{device};
-    if (stream_.capturing())
+    const call_scope scope{*this};
+    if (capturing())
       fail(
           "a value was asked for on the host while the stream is captured, and nothing runs then: give ptr() or "
           "scale_ptr() to a kernel, or ask after the graph has been launched");
-    stream_.enqueue([&](cudaStream_t on) {
-      check_cuda(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, on), "cudaMemcpyAsync");
-      check_cuda(cudaStreamSynchronize(on), "cudaStreamSynchronize");
-    });
+    copy_and_wait(host, from, bytes, cudaMemcpyDeviceToHost);
   }
 
   void write(void* to, const void* host, std::size_t bytes) override {
-    const device_scope scope{device};
-    stream_.enqueue([&](cudaStream_t on) {
-      check_cuda(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, on), "cudaMemcpyAsync");
-      check_cuda(cudaStreamSynchronize(on), "cudaStreamSynchronize");
-    });
+    const call_scope scope{*this};
+    copy_and_wait(to, host, bytes, cudaMemcpyHostToDevice);
   }
 
   void zero(void* to, std::size_t bytes) override {
-    const device_scope scope{device};
-    stream_.enqueue([&](cudaStream_t on) { check_cuda(cudaMemsetAsync(to, 0, bytes, on), "cudaMemsetAsync"); });
+    const call_scope scope{*this};
+    check_cuda(cudaMemsetAsync(to, 0, bytes, stream_for_work()), "cudaMemsetAsync");
   }
 
   bool capturing() override {
-    const device_scope scope{device};
-    return stream_.capturing();
+    const call_scope scope{*this};
+    return target_of(this_call()).capture.has_value();
+  }
+
+  void resume() override {
+    const call_scope scope{*this};
+    this_call().device.emplace(context_);
   }
 
  protected:
   template <class... Arguments>
-  void launch(void (*kernel)(Arguments...), unsigned blocks, unsigned threads, const Arguments&... arguments) {
-    const device_scope scope{device};
+  void launch(void (*kernel)(Arguments...), unsigned ctas, unsigned threads, const Arguments&... arguments) {
+    const call_scope scope{*this};
     void* addresses[] = {const_cast<Arguments*>(&arguments)...};
-    stream_.enqueue([&](cudaStream_t on) {
-      check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, addresses, 0, on),
-                 "cudaLaunchKernel");
-    });
+    check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), ctas, threads, addresses, 0, stream_for_work()),
+               "cudaLaunchKernel");
   }
 
  private:
+  /// What one thread's outermost call_scope has asked and done, so that it does each thing once.
+  struct open_call {
+    /// None while this is free for any thread.
+    std::thread::id thread;
+    int depth = 0;
+    std::optional<device_scope> device;
+    std::optional<ordered_stream::target> target;
+    bool follows = false;
+    bool needs_mark = false;
+  };
+
+  open_call& this_call() {
+    const std::lock_guard lock{calls_mutex_};
+    return *find_call(std::this_thread::get_id());
+  }
+
+  open_call* find_call(std::thread::id thread) {
+    for (open_call& call : calls_)
+      if (call.thread == thread) return &call;
+    return nullptr;
+  }
+
+  void enter() override {
+    std::unique_lock lock{calls_mutex_};
+    open_call* call = find_call(std::this_thread::get_id());
+    if (call == nullptr) call = find_call({});
+    if (call == nullptr) call = &calls_.emplace_front();
+    call->thread = std::this_thread::get_id();
+    lock.unlock();
+    if (call->depth++ == 0) call->device.emplace(context_);
+  }
+
+  void leave() noexcept override {
+    open_call& call = this_call();
+    if (--call.depth != 0) return;
+    leave_stream(call);
+    call.device.reset();
+    const std::lock_guard lock{calls_mutex_};
+    call.thread = {};
+  }
+
+  const ordered_stream::target& target_of(open_call& call) {
+    if (!call.target) {
+      const cudaStream_t stream = stream_.get();
+      call.target = {stream, capture_of(stream)};
+    }
+    return *call.target;
+  }
+
+  /// The stream, once it follows the executor's earlier work.
+  cudaStream_t ordered(open_call& call) {
+    const ordered_stream::target& on = target_of(call);
+    if (!call.follows) stream_.follow(on);
+    call.follows = true;
+    return on.stream;
+  }
+
+  cudaStream_t stream_for_work() {
+    open_call& call = this_call();
+    const cudaStream_t stream = ordered(call);
+    call.needs_mark = true;
+    return stream;
+  }
+
+  void leave_stream(open_call& call) noexcept {
+    if (call.target && call.needs_mark) stream_.mark(*call.target);
+    call.target.reset();
+    call.follows = call.needs_mark = false;
+  }
+
+  /// It leaves no mark, since it is done when it returns.
+  void copy_and_wait(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind) {
+    const cudaStream_t stream = ordered(this_call());
+    const relaxed_capture_scope relaxed;
+    check_cuda(cudaMemcpyAsync(to, from, bytes, kind, stream), "cudaMemcpyAsync");
+    check_cuda(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+  }
+
   ordered_stream stream_;
+  std::mutex calls_mutex_;
+  /// One for each thread that is in a call now: others may read results beside the one that queues work.
+  std::forward_list<open_call> calls_;
 };
 
 }  // namespace halfamp::detail

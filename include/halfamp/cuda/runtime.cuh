@@ -1,4 +1,4 @@
-// Checked calls into the CUDA runtime, and guards for the calling thread's CUDA state.
+// Checked calls into the CUDA runtime, and a guard for the calling thread's capture mode.
 #pragma once
 
 #include <halfamp/core/error.hpp>
@@ -24,26 +24,7 @@ inline int current_device() {
   return device;
 }
 
-/// Makes a device current for a scope.
-class device_scope {
- public:
-  explicit device_scope(int device) : before_(current_device()), switched_(before_ != device) {
-    if (switched_) check_cuda(cudaSetDevice(device), "cudaSetDevice");
-  }
-
-  device_scope(const device_scope&) = delete;
-  device_scope& operator=(const device_scope&) = delete;
-
-  ~device_scope() {
-    if (switched_) discard_cuda(cudaSetDevice(before_));
-  }
-
- private:
-  int before_;
-  bool switched_;
-};
-
-/// Lets this thread allocate and free while a stream is captured, which would otherwise end that capture.
+/// Lets this thread allocate, free and wait while a stream is captured, which would otherwise end that capture.
 class relaxed_capture_scope {
  public:
   relaxed_capture_scope() { discard_cuda(cudaThreadExchangeStreamCaptureMode(&mode_)); }

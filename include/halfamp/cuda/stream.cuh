@@ -1,93 +1,117 @@
-// The stream that an executor works on, and the order of its work when that stream changes.
+// The stream that an executor works on, and the order of its work across streams, threads and graphs.
 #pragma once
 
-#include <halfamp/cuda/runtime.cuh>
+#include <halfamp/cuda/device.cuh>
 
+#include <mutex>
 #include <optional>
 
 namespace halfamp::detail {
 
+/// None for a stream that is not captured.
+using capture_id = std::optional<unsigned long long>;
+
+inline capture_id capture_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check_cuda(cudaStreamGetCaptureInfo(stream, &status, &id), "cudaStreamGetCaptureInfo");
+  return status == cudaStreamCaptureStatusNone ? capture_id{} : id;
+}
+
 /// A place in a stream's work.
 class stream_mark {
  public:
-  stream_mark() { check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreateWithFlags"); }
+  explicit stream_mark(const device_context& device) : device_(device) {
+    check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  }
+
   stream_mark(const stream_mark&) = delete;
   stream_mark& operator=(const stream_mark&) = delete;
-  ~stream_mark() { discard_cuda(cudaEventDestroy(event_)); }
 
-  void record(cudaStream_t stream) { check_cuda(cudaEventRecord(event_, stream), "cudaEventRecord"); }
-  void hold_up(cudaStream_t stream) { check_cuda(cudaStreamWaitEvent(stream, event_, 0), "cudaStreamWaitEvent"); }
+  ~stream_mark() {
+    const device_scope scope{device_};
+    discard_cuda(cudaEventDestroy(event_));
+  }
+
+  /// It follows work that has been queued, so it does not throw. Only a fault of the device or a broken capture makes
+  /// it fail, and the next checked call reports those.
+  void record(cudaStream_t stream, unsigned flags = cudaEventRecordDefault) noexcept {
+    discard_cuda(cudaEventRecordWithFlags(event_, stream, flags));
+  }
+
+  void hold_up(cudaStream_t stream, unsigned flags = cudaEventWaitDefault) {
+    check_cuda(cudaStreamWaitEvent(stream, event_, flags), "cudaStreamWaitEvent");
+  }
 
  private:
+  device_context device_;
   cudaEvent_t event_ = nullptr;
 };
 
-/// All of an executor's work shares scratch memory, so work on a new stream waits, on the device, for its work on the
-/// old one, and so do two branches of one capture. An event marks the end of that work, because the old stream may be
-/// gone by then. Its device must be current in every call.
+/// All of an executor's work shares state and scratch memory, so each piece waits, on the device, for the one before
+/// it. An event marks the end of the latest, because its stream may be gone by then, or be another thread's, or be
+/// unknown, as that of a replay is. A graph waits for that event and records it in nodes of its own.
+///
+/// Its device must be current in every call, and no stream is null.
 class ordered_stream {
  public:
-  explicit ordered_stream(cudaStream_t stream) : stream_(stream) {}
+  /// A stream, and its capture at that time.
+  struct target {
+    cudaStream_t stream;
+    capture_id capture;
+  };
 
-  [[nodiscard]] cudaStream_t get() const { return stream_; }
+  ordered_stream(const device_context& device, cudaStream_t stream)
+      : stream_(stream), last_work_(device), last_captured_work_(device) {}
 
-  /// The wait is queued at once if it can be, so that the caller's own kernels on the new stream see the results too.
+  [[nodiscard]] cudaStream_t get() const {
+    const std::lock_guard lock{mutex_};
+    return stream_;
+  }
+
+  /// The wait is queued at once, so that the caller's own kernels on the new stream see the results too.
   void set(cudaStream_t stream) {
-    if (stream == stream_) return;
-    const capture_id capture = capture_of(stream);
-    if (capture) {
-      follow_captured_work(stream, capture);
-    } else {
-      last_work_.hold_up(stream);
-    }
-    behind_ = capture.has_value();
+    const std::lock_guard lock{mutex_};
+    wait_for_last_work({stream, capture_of(stream)});
     stream_ = stream;
   }
 
-  [[nodiscard]] bool capturing() const { return capture_of(stream_).has_value(); }
+  void order_replays(bool wanted) {
+    const std::lock_guard lock{mutex_};
+    orders_replays_ = wanted;
+  }
 
-  /// Calls `work(stream)`. A graph cannot depend on work outside it: its replays are the caller's to order.
-  template <class Work>
-  void enqueue(const Work& work) {
-    if (const capture_id capture = capture_of(stream_)) {
-      follow_captured_work(stream_, capture);
-      work(stream_);
-      last_captured_work_.record(stream_);
-      last_capture_ = capture;
-      last_branch_ = stream_;
-      return;
-    }
-    if (behind_) last_work_.hold_up(stream_);
-    behind_ = false;
-    work(stream_);
-    last_work_.record(stream_);
+  /// Comes before work is queued.
+  void follow(const target& on) {
+    const std::lock_guard lock{mutex_};
+    // Only a plain stream that no graph competes with is sure to hold the latest work already.
+    if (on.capture || last_capture_ || on.stream == cudaStreamPerThread) wait_for_last_work(on);
+  }
+
+  /// Comes after it.
+  void mark(const target& on) noexcept {
+    const std::lock_guard lock{mutex_};
+    if (!on.capture) return last_work_.record(on.stream);
+    if (orders_replays_) last_work_.record(on.stream, cudaEventRecordExternal);
+    last_captured_work_.record(on.stream);
   }
 
  private:
-  /// None for a stream that is not captured.
-  using capture_id = std::optional<unsigned long long>;
-
-  static capture_id capture_of(cudaStream_t stream) {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    unsigned long long id = 0;
-    check_cuda(cudaStreamGetCaptureInfo(stream, &status, &id), "cudaStreamGetCaptureInfo");
-    return status == cudaStreamCaptureStatusNone ? capture_id{} : id;
+  void wait_for_last_work(const target& on) {
+    if (!on.capture) return last_work_.hold_up(on.stream);
+    if (on.capture == last_capture_) return last_captured_work_.hold_up(on.stream);
+    if (orders_replays_) last_work_.hold_up(on.stream, cudaEventWaitExternal);
+    last_captured_work_.record(on.stream);
+    last_capture_ = on.capture;
   }
 
-  void follow_captured_work(cudaStream_t stream, const capture_id& capture) {
-    if (capture != last_capture_ || stream == last_branch_) return;
-    last_captured_work_.hold_up(stream);
-    last_branch_ = stream;
-  }
-
+  mutable std::mutex mutex_;  // a result may be read on another thread
   cudaStream_t stream_;
   stream_mark last_work_;
-  bool behind_ = false;
-  // Work in a graph has a mark of its own, since streams outside that capture cannot wait for it.
+  /// Orders the branches of `last_capture_`, by the edges of its graph.
   stream_mark last_captured_work_;
   capture_id last_capture_;
-  /// The stream that is known to follow that mark.
-  cudaStream_t last_branch_ = nullptr;
+  bool orders_replays_ = true;
 };
 
 }  // namespace halfamp::detail

@@ -8,21 +8,24 @@
 namespace halfamp {
 
 /// The third argument of `check` and `unscale`, for a scaler on a `cuda_executor`: one `ncclAllGather` for each, on
-/// the executor's stream. It can be captured in a graph. It does not own the communicator, which must be on the
-/// executor's device.
+/// the executor's stream. It can be captured in a graph. It does not own the communicator, and one that is not on
+/// the executor's device is refused.
 ///
 /// Do not check between `ncclGroupStart` and `ncclGroupEnd`, where NCCL holds the collective back while the kernel that
-/// reads its result goes ahead. Give each device its own thread or process instead.
+/// reads its result goes ahead, and finds no finite verdict. Give each device its own thread or process instead.
 class nccl_reducer {
  public:
-  /// Refuses a null communicator.
+  /// Waits for a non-blocking communicator that is still starting. Refuses a null one, and one that has failed.
   nccl_reducer(ncclComm_t comm, gradients layout) : comm_(comm), layout_(detail::checked_layout(layout)) {
     if (comm == nullptr) detail::fail("comm is null: give a communicator from ncclCommInitRank");
+    require(settled_status(), "an earlier NCCL call");
     require(ncclCommCount(comm, &ranks_), "ncclCommCount");
+    require(ncclCommCuDevice(comm, &device_), "ncclCommCuDevice");
   }
 
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] gradients layout() const { return layout_; }
+  [[nodiscard]] int cuda_device() const { return device_; }
 
   /// As `reducer_for` describes it. Throws if the collective cannot be queued, or if an earlier one has failed since.
   void all_gather(const void* mine, void* all, std::size_t bytes, cudaStream_t stream) const {
@@ -32,7 +35,8 @@ class nccl_reducer {
   }
 
  private:
-  /// A non-blocking communicator returns before its work is on the stream, and the next kernel must come after it.
+  /// A non-blocking communicator returns before it has started, or before its work is on the stream. It takes no other
+  /// call until then, and the next kernel must come after its work.
   [[nodiscard]] ncclResult_t settled_status() const {
     ncclResult_t status = ncclInProgress;
     while (status == ncclInProgress) require(ncclCommGetAsyncError(comm_, &status), "ncclCommGetAsyncError");
@@ -47,6 +51,7 @@ class nccl_reducer {
   ncclComm_t comm_;
   gradients layout_;
   int ranks_ = 0;
+  int device_ = 0;
 };
 
 }  // namespace halfamp

@@ -7,19 +7,25 @@
 
 namespace halfamp::detail {
 
-/// Ends the pass over one part of a rank's list. The first part starts the record anew.
+/// Ends the pass over one part of a rank's list. The first part starts the record anew, and breaks the seals of
+/// the `gathered` records behind it, so that those of an earlier check never pass for this one's.
 template <class Scale>
 struct write_record {
   rank_record* record;
+  int gathered;
   const scaler_memory<Scale>* memory;
   rank_settings settings;
   bool is_replicated;
   bool is_first;
 
   HALFAMP_DETAIL_INLINE void operator()(const summary& total) const {
-    if (is_first) *record = {{}, {}, settings};
+    if (is_first) {
+      *record = {{}, {}, settings, 0};
+      for (int rank = 0; rank < gathered; ++rank) record[1 + rank].seal = 0;
+    }
     record->settings.scale = convert_in_kernel<double>(memory->state.scale);
     (is_replicated ? record->replicated : record->sharded) = total;
+    record->seal = record->checksum();
   }
 };
 
@@ -31,7 +37,7 @@ struct conclude {
   HALFAMP_DETAIL_INLINE void operator()() const { write(all.total, all.rank); }
 };
 
-/// A kernel cannot refuse, so ranks that disagree skip the step.
+/// A kernel cannot refuse, so ranks that disagree, or that lack a record, skip the step.
 template <class Scale>
 struct combine_and_conclude {
   write_verdict<Scale> write;
@@ -40,12 +46,13 @@ struct combine_and_conclude {
 
   HALFAMP_DETAIL_INLINE void operator()() const {
     const rank_total all = combine_ranks(records, ranks);
-    if (all.dissenter < 0) return write(all.total, all.rank);
-    write.publish({false, detail::bit_cast<double>(opaque(infinity_bits | infinity_bits >> 1)), -1, 0, all.dissenter});
+    const int culprit = all.missing >= 0 ? all.missing : all.dissenter;
+    if (culprit < 0) return write(all.total, all.rank);
+    write.publish({false, detail::bit_cast<double>(opaque(infinity_bits | infinity_bits >> 1)), -1, 0, culprit});
   }
 };
 
-/// The buffers of a scaler's checks across ranks, which it allocates on first use.
+/// A scaler's checks across ranks, and the host memory that they reuse.
 class rank_exchange {
  public:
   /// Nothing that the caller can see changes before the collective has succeeded.
@@ -54,15 +61,20 @@ class rank_exchange {
              const write_verdict<Scale>& write, Reducer& reducer) {
     constexpr bool on_stream = gathers_on_stream<Reducer, Executor>;
     auto& engine = engine_of(exec);
+    const call_scope call{engine};
     const int ranks = checked_ranks(reducer.ranks());
     const rank_settings settings{0, make.inverse.divisor, write.max_norm, checked_layout(reducer.layout())};
     if (!on_stream && engine.capturing())
       fail("this reducer works on the host, so a graph cannot capture it: use one that takes the stream, such as ",
            "nccl_reducer, or check outside the capture");
-    rank_record* mine = reserve(engine, on_stream ? 1 + static_cast<std::size_t>(ranks) : 1);
+    if constexpr (on_stream) require_same_device(reducer, exec.device());
+    const int gathered = on_stream ? ranks : 0;
+    auto* mine = reinterpret_cast<rank_record*>(
+        engine.exchange_memory((1 + static_cast<std::size_t>(gathered)) * sizeof(rank_record)));
 
     const auto measure_part = [&](std::span<const row<1>> rows, bool is_replicated, bool is_first) {
-      engine.reduce(rows, make, write_record<Scale>{mine, make.inverse.memory, settings, is_replicated, is_first});
+      engine.reduce(rows, make,
+                    write_record<Scale>{mine, gathered, make.inverse.memory, settings, is_replicated, is_first});
     };
     const auto& list = access::inside(tensors);
     if (settings.layout == gradients::sharded && list && list->has_replicated) {
@@ -73,24 +85,19 @@ class rank_exchange {
     }
 
     if constexpr (on_stream) {
-      reducer.all_gather(static_cast<const void*>(mine), static_cast<void*>(mine + 1), sizeof *mine, exec.stream());
+      reducer.all_gather(static_cast<const void*>(mine), static_cast<void*>(mine + 1), sizeof *mine, engine.stream());
+      engine.resume();
       engine.once(combine_and_conclude<Scale>{write, mine + 1, ranks});
     } else {
       rank_record copy{};
       engine.read(&copy, mine, sizeof copy);
-      engine.once(conclude<Scale>{write, gather_on_host(reducer, copy, on_host_)});
+      const rank_total all = gather_on_host(reducer, copy, on_host_);
+      engine.resume();
+      engine.once(conclude<Scale>{write, all});
     }
   }
 
  private:
-  rank_record* reserve(memory_space& space, std::size_t records) {
-    if (blocks_.empty() || capacity_ < records) {
-      blocks_.push_back(space.allocate(records * sizeof(rank_record)));
-      capacity_ = records;
-    }
-    return reinterpret_cast<rank_record*>(blocks_.back().get());
-  }
-
   std::span<const row<1>> select(const list_contents& list, bool replicated) {
     rows_.clear();
     for (row<1> at : list.rows) {
@@ -101,9 +108,6 @@ class rank_exchange {
     return rows_;
   }
 
-  /// The last one is in use. A captured graph may still use the others.
-  std::vector<std::shared_ptr<std::byte>> blocks_;
-  std::size_t capacity_ = 0;
   std::vector<row<1>> rows_;
   std::vector<rank_record> on_host_;
 };

@@ -32,6 +32,25 @@ struct rank_record {
   summary sharded;
   summary replicated;
   rank_settings settings;
+  /// A checksum of the rest, never 0. A collective that fails on a stream may write nothing, or a part of a record.
+  std::uint64_t seal;
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint64_t checksum() const {
+    std::uint64_t sum = mix(mix(static_cast<std::uint64_t>(settings.layout), sharded), replicated);
+    sum = mix(mix(mix(sum, to_bits(settings.scale)), to_bits(settings.divisor)), to_bits(settings.max_norm));
+    return sum | 1;
+  }
+
+ private:
+  HALFAMP_DETAIL_INLINE static std::uint64_t mix(std::uint64_t sum, std::uint64_t word) {
+    sum = (sum ^ word) * 0x9E3779B97F4A7C15;
+    return sum ^ sum >> 32;
+  }
+
+  HALFAMP_DETAIL_INLINE static std::uint64_t mix(std::uint64_t sum, const summary& part) {
+    sum = mix(mix(mix(sum, to_bits(part.small)), to_bits(part.medium)), to_bits(part.large));
+    return mix(mix(sum, part.peak), part.first_nonfinite);
+  }
 };
 
 struct rank_total {
@@ -41,6 +60,8 @@ struct rank_total {
   int rank = -1;
   /// The lowest rank whose settings are not those of rank 0, or -1.
   int dissenter = -1;
+  /// The lowest rank whose record did not arrive whole, or -1. The other members then mean nothing.
+  int missing = -1;
 };
 
 HALFAMP_DETAIL_INLINE bool has_larger_norm(const summary& a, const summary& b) {
@@ -55,6 +76,7 @@ HALFAMP_DETAIL_INLINE rank_total combine_ranks(const rank_record* records, int r
   std::uint32_t first_nonfinite = summary::none;
   for (int rank = 0; rank < ranks; ++rank) {
     const rank_record record = records[rank];
+    if (record.seal != record.checksum()) return {{}, -1, -1, rank};
     if (result.dissenter < 0 && !record.settings.matches(records[0].settings)) result.dissenter = rank;
     summary own = record.sharded;
     own.see_nonfinite(record.replicated.first_nonfinite);
@@ -79,6 +101,9 @@ inline int checked_ranks(int ranks) {
 /// Not inlined, so that none of its arithmetic moves ahead of the caller's change of floating-point mode.
 [[gnu::noinline]] inline rank_total combine_on_host(const std::vector<rank_record>& records) {
   const rank_total result = combine_ranks(records.data(), static_cast<int>(records.size()));
+  if (result.missing >= 0)
+    fail("the reducer's all_gather returned without the record of rank ", result.missing,
+         ": it must put every rank's bytes into `all`, or throw, and all ranks must run one version of halfamp");
   if (result.dissenter >= 0)
     fail("rank 0 checks with ", records[0].settings.describe(), ", but rank ", result.dissenter, " with ",
          records[static_cast<std::size_t>(result.dissenter)].settings.describe(),

@@ -34,6 +34,15 @@ concept gathers_on_stream = requires(T& reducer, const void* mine, void* all, st
   { reducer.all_gather(mine, all, bytes, exec.stream()) } -> std::same_as<void>;
 };
 
+template <class Reducer>
+void require_same_device(Reducer& reducer, int device) {
+  if constexpr (requires { int{reducer.cuda_device()}; }) {
+    if (reducer.cuda_device() != device)
+      fail("the reducer's communicator is on device ", reducer.cuda_device(), " and the executor on device ", device,
+           ": make both while the same device is current");
+  }
+}
+
 inline gradients checked_layout(gradients layout) {
   if (layout != gradients::sharded && layout != gradients::replicated)
     fail("the layout is ", static_cast<int>(layout), ": give halfamp::gradients::sharded or replicated");
@@ -49,7 +58,8 @@ inline gradients checked_layout(gradients layout) {
 ///
 /// Either puts each rank's `bytes` from `mine` into every rank's `all`, in rank order, and throws if it cannot. The
 /// first gets host memory and returns when it is done; it serves any executor, and makes a `cuda_executor` wait. The
-/// second gets device memory and only queues its work; a `cuda_executor` prefers it.
+/// second gets device memory and only queues its work; a `cuda_executor` prefers it, and refuses it if it has an
+/// `int cuda_device()` that is not the executor's device.
 template <class T, class Executor>
 concept reducer_for =
     detail::describes_ranks<T> && (detail::gathers_on_host<T> || detail::gathers_on_stream<T, Executor>);
