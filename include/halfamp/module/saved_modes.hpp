@@ -71,7 +71,7 @@ class saved_modes {
       list_members(node{objects[done]}, true, nullptr, [&](const member& found) { add_edge(found); });
       records_[done++].end_edge = edges_.size();
     }
-    make_room();
+    make_room(borrowed.size());
     return objects;
   }
 
@@ -159,11 +159,11 @@ class saved_modes {
   };
 
   /// For all that was saved, and a replacement for each.
-  void make_room() {
+  void make_room(std::size_t borrowed_edges) {
     numbers_.reserve(2 * records_.size());
     seen_.reserve(2 * records_.size());
-    stack_.reserve(2 * records_.size());
-    borrowed_.reserve(2 * edges_.size());
+    stack_.reserve(edges_.size());
+    borrowed_.reserve(2 * borrowed_edges);
     std::size_t most_members = 0;
     for (const record& saved : records_) most_members = std::max(most_members, saved.end_edge - saved.first_edge);
     by_key_.reserve(most_members);
