@@ -35,6 +35,7 @@ TEST_CASE("a recorder adds no wait, and a sample reads each element once" * doct
   const test::buffer<float> gradient{std::vector<float>(count, 1)};
   halfamp::loss_scaler scaler{exec};
   halfamp::recorder recorder{exec, test::list_of(gradient)};
+  recorder.watch_weights(test::list_of(gradient));
   const auto verdict = scaler.check(test::list_of(gradient));
   const auto counts = test::count([&] {
     recorder.record(scaler, verdict);
@@ -59,6 +60,7 @@ TEST_CASE("a captured graph quantizes, updates and records as direct calls do") 
     recorder.sample(scaler);
     scaler.update();
     CHECK_REFUSED("while the stream is captured", recorder.read());
+    CHECK_REFUSED("while the stream is captured", recorder.watch_weights({}));
     CHECK_REFUSED("while the stream is captured", fp8.load({}));
     CHECK_REFUSED("the same host values", recorder.record(halfamp::initial_state(), {}, {}));
   }};

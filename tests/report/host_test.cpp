@@ -92,6 +92,23 @@ TEST_CASE("the JSON lines are those of the sample of version 1") {
   CHECK_EQ(occurrences(halfamp::to_json_lines(report), "\"min_norm\":0.5,\"max_norm\":null"), 1);
 }
 
+TEST_CASE("bad weights add fields to the JSON lines and no line, and rows to the page") {
+  auto report = test::sample_report(2);
+  report.weights = {{"mask", float32, 4, 0, 2, 2}, {"<w>", float16, 9, 3, 1}, {"", float32, 1, 1}};
+  const std::string lines = halfamp::to_json_lines(report), page = halfamp::to_html(report);
+  CHECK_EQ(occurrences(lines, "\n"), 6);
+  CHECK_EQ(occurrences(lines, R"("sample_scale":1,"bad_weights":[{"type":"weight","index":1,"name":"\u003cw>",)"
+                              R"("dtype":"float16","count":9,"nans":3,"infinities":1},{"type":"weight","index":2,)"),
+           1);
+  CHECK_EQ(occurrences(lines, R"("kind":"bad_weight","tensor":null,"since":11,)"), 1);
+  CHECK_EQ(occurrences(lines, "(and 1 more weight)"), 1);
+  CHECK_EQ(occurrences(lines, ",\"weight\":1}\n"), 1);
+  CHECK_EQ(occurrences(page, "2 of 3 bad"), 1);
+  CHECK_EQ(occurrences(page, "<bdi>&#60;w&#62;</bdi><small>9 float16</small></div><div><b>3 NaN, 1 infinite"), 1);
+  CHECK_EQ(occurrences(page, "<bdi>weight 2<"), 1);
+  CHECK_EQ(occurrences(page, "mask"), 0);
+}
+
 TEST_CASE("a page of 1000 tensors has the worst first and the rest folded, and names stay text") {
   const std::string page = halfamp::to_html(test::sample_report(1000), test::awkward_name);
   CHECK_EQ(occurrences(page, "<div class=\"row\">"), 1000);

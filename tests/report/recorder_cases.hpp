@@ -1,6 +1,7 @@
 // What a recorder keeps, on any executor.
 #pragma once
 
+#include "support/allocations.hpp"
 #include "support/executor.hpp"
 
 #include <halfamp/report.hpp>
@@ -134,4 +135,25 @@ TEST_CASE("a recorder refuses bad options, another executor's values and a recor
   scaler.update();
   CHECK_REFUSED("call it before update()", recorder.record(scaler, verdict));
   CHECK_EQ(halfamp::diagnose(recorder.read()).text, "no step has been recorded");
+}
+
+TEST_CASE("a recorder call that runs out of memory has changed nothing") {
+  const auto exec = test::make_executor();
+  const test::buffer<float> gradient{std::vector<float>(test::simulated ? 8 : 300'000, 1)}, weight{test::nan};
+  const auto list = test::list_of(gradient), weights = test::list_of(weight);
+  halfamp::loss_scaler scaler{exec};
+  halfamp::recorder recorder{exec, list};
+  const auto check_call = [&](const auto& call) {
+    const std::string before = halfamp::to_json_lines(recorder.read());
+    const int failures =
+        test::fail_each_allocation(call, [&] { CHECK_EQ(halfamp::to_json_lines(recorder.read()), before); });
+    CHECK_NE(halfamp::to_json_lines(recorder.read()), before);
+    return failures;
+  };
+  check_call([&] { recorder.sample(scaler); });
+  const auto verdict = scaler.check(list);
+  check_call([&] { recorder.record(scaler, verdict); });
+  check_call([&] { recorder.sample(scaler); });
+  check_call([&] { recorder.record(halfamp::initial_state(), {}, {}); });
+  CHECK_GT(check_call([&] { recorder.watch_weights(weights); }), 0);
 }

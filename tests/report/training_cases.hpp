@@ -160,3 +160,96 @@ TEST_CASE("gradients that were widened after float16 are judged by it when the o
   run.options.format = halfamp::dtype::float16;
   test::check_diagnosis(run.diagnose(), halfamp::trouble::lost_to_zero, 1, 60, "in float16 at scale 1");
 }
+
+namespace test {
+
+/// A recorder of one float16 gradient, "g", whose values are given step by step.
+struct scripted_run {
+  halfamp::scale_rule rule = {};
+  executor exec = make_executor();
+  buffer<halfamp::float16> gradient{std::vector<halfamp::float16>(8)};
+  halfamp::tensor_list list = [&] {
+    halfamp::tensor_list named;
+    named.add(gradient.data(), gradient.size(), "g");
+    return named;
+  }();
+  halfamp::loss_scaler<executor> scaler{exec, rule};
+  halfamp::recorder<executor> recorder{exec, list};
+
+  /// Half of the elements get the value, and the rest are zero.
+  void step(double value, bool sampled = false) {
+    gradient.write(elements<halfamp::float16>({value, value, value, value, 0, 0, 0, 0}));
+    recorder.record(scaler, scaler.check(list));
+    if (sampled) recorder.sample(scaler);
+    scaler.update();
+  }
+
+  [[nodiscard]] halfamp::diagnosis diagnose() const { return halfamp::diagnose(recorder.read()); }
+};
+
+}  // namespace test
+
+TEST_CASE("under a fixed scale every skipped step is trouble, however few and however early") {
+  using enum halfamp::trouble;
+  test::scripted_run run{halfamp::scale_rule::fixed(1)};
+  for (int step = 0; step < 1000; ++step) run.step(step % 11 == 0 ? test::nan : 1);
+  test::check_diagnosis(run.diagnose(), skipped_at_fixed_scale, 0, 0,
+                        "'g' was not finite first at step 0 and last at step 990: 91 of 1000 steps skipped");
+
+  test::scripted_run once{{.initial = 8, .growth = 1, .backoff = 1}};
+  once.step(1);
+  test::check_diagnosis(once.diagnose(), none, -1, -1, "no trouble found");
+  for (const double value : {test::infinity, 1.0, 1.0, 1.0}) once.step(value);
+  test::check_diagnosis(once.diagnose(), skipped_at_fixed_scale, 0, 1,
+                        "at step 1: 1 of 5 steps skipped, and the scale is fixed at 8; lower the scale");
+  once.step(0x1p-24, true);
+  test::check_diagnosis(once.diagnose(), skipped_at_fixed_scale, 0, 1, "also, 'g' is losing gradients to zero");
+}
+
+TEST_CASE("the skipped steps of a dynamic scale that was fixed later are no trouble") {
+  halfamp::recorder recorder{test::make_executor(), {}};
+  recorder.record(halfamp::scale_state<float>{8}, {}, {.finite = false});
+  recorder.record(halfamp::scale_state<float>{4}, halfamp::scale_rule::fixed(4), {});
+  CHECK_EQ(name_of(halfamp::diagnose(recorder.read()).kind), "none");
+}
+
+TEST_CASE("bad batches that hysteresis hides from the scale are trouble") {
+  test::scripted_run run{{.hysteresis = 2}};
+  for (int step = 0; step < 240; ++step) run.step(step % 11 == 0 ? test::nan : 1);
+  test::check_diagnosis(run.diagnose(), halfamp::trouble::often_skipping, 0, 0, "the rule did not back off");
+}
+
+TEST_CASE("a gradient is all zeros since it became so, and an old sample does not ask for a higher scale") {
+  test::scripted_run run{{.growth_interval = 4}};
+  for (const double value : {1.0, 0x1p-24, 0.0}) run.step(value, true);
+  test::check_diagnosis(run.diagnose(), halfamp::trouble::lost_to_zero, 0, 1, "all zeros since step 2");
+  for (int step = 0; step < 6; ++step) run.step(1);
+  test::check_diagnosis(run.diagnose(), halfamp::trouble::lost_to_zero, 0, 1, "risen to 2^18 since");
+}
+
+TEST_CASE("a recorder that is given the weights names a bad one, and not a mask or the gradient that it spoils") {
+  using enum halfamp::trouble;
+  test::scripted_run run{halfamp::scale_rule::fixed(1)};
+  const test::buffer<float> mask{0, -test::infinity};
+  const test::buffer<halfamp::float16> weight{1, 2, 3};
+  auto weights = test::list_of(mask);
+  weights.add(weight.data(), weight.size(), "fc2.weight");
+  run.recorder.watch_weights(weights);
+  run.step(1);
+  test::check_diagnosis(run.diagnose(), none, -1, -1, "no trouble found");
+
+  weight.write(test::elements<halfamp::float16>({1, test::nan, 3}));
+  test::check_diagnosis(run.diagnose(), bad_weight, -1, -1, "'fc2.weight' has 1 NaN");  // even if no step fails
+  for (int step = 0; step < 3; ++step) run.step(test::nan);
+  test::check_diagnosis(run.diagnose(), bad_weight, -1, 1,
+                        "the weight 'fc2.weight' has 1 NaN and 0 infinite of 3 values: every step since step 1");
+  weight.write(test::elements<halfamp::float16>({1, 2, test::infinity}));
+  CHECK_EQ(run.diagnose().weight, 1);
+  weight.write(test::elements<halfamp::float16>({1, 2, 3}));
+  test::check_diagnosis(run.diagnose(), stuck_at_floor, 0, 1, "'g' is not finite");
+
+  test::scripted_run never{halfamp::scale_rule::fixed(1)};
+  never.recorder.watch_weights(weights);
+  never.step(test::nan);
+  test::check_diagnosis(never.diagnose(), bad_weight, -1, 0, "unless it is a mask");
+}

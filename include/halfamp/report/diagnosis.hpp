@@ -6,7 +6,16 @@
 namespace halfamp {
 
 /// docs/trouble.md says when each is found. The numbers are stable.
-enum class trouble : std::uint8_t { none, never_finite, stuck_at_floor, always_skipping, often_skipping, lost_to_zero };
+enum class trouble : std::uint8_t {
+  none,
+  never_finite,
+  stuck_at_floor,
+  always_skipping,
+  often_skipping,
+  lost_to_zero,
+  skipped_at_fixed_scale,
+  bad_weight
+};
 
 /// The enumerator's name, or "unknown".
 constexpr std::string_view name_of(trouble kind) {
@@ -17,6 +26,8 @@ constexpr std::string_view name_of(trouble kind) {
     case trouble::always_skipping: return "always_skipping";
     case trouble::often_skipping: return "often_skipping";
     case trouble::lost_to_zero: return "lost_to_zero";
+    case trouble::skipped_at_fixed_scale: return "skipped_at_fixed_scale";
+    case trouble::bad_weight: return "bad_weight";
   }
   return "unknown";
 }
@@ -29,6 +40,8 @@ struct diagnosis {
   std::int64_t since = -1;
   /// One line of UTF-8.
   std::string text = {};
+  /// For `bad_weight`, the index in the list of weights of the one that is named. Otherwise -1.
+  std::int64_t weight = -1;
 };
 
 namespace detail {
@@ -62,7 +75,7 @@ inline std::string overflow_remedy(const run_totals& run) {
   if (run.scale <= 1)
     return "scaling cannot cure this, so look for a NaN or an overflow in the data or the forward pass";
   return concat("lower ", is_at_floor(run) && !is_fixed(run) ? "min_scale" : "the scale",
-                ", or compute that layer in float32");
+                ", or compute that layer in float32, unless the data or the forward pass has a NaN");
 }
 
 inline bool is_listed(const run_report& report, std::int64_t index) {
@@ -96,6 +109,41 @@ inline std::string spread_text(const run_report& report) {
   return concat(" (so ", others == 1 ? "is " : concat("are ", others, " more, up to "), tensor_text(report, last), ')');
 }
 
+/// The weights that are not finite, surest first. Infinities that a weight had from the start may be a mask: they
+/// count only in a run that has never had a clean step, and then last.
+inline std::vector<std::size_t> bad_weights(const run_report& report) {
+  const bool never_clean = report.totals.skipped_steps == report.totals.steps &&
+                           skipped_in_a_row(report.totals) >= (is_at_floor(report.totals) ? 1 : steps_without_end);
+  std::vector<std::size_t> spoilt, doubtful;
+  for (std::size_t i = 0; i < report.weights.size(); ++i) {
+    const weight_report& weight = report.weights[i];
+    if (weight.nans != 0 || weight.infinities > weight.given_infinities) {
+      spoilt.push_back(i);
+    } else if (weight.infinities != 0 && never_clean) {
+      doubtful.push_back(i);
+    }
+  }
+  return spoilt.empty() ? doubtful : spoilt;
+}
+
+/// A bad weight spoils the gradients of other layers too, so it comes before whatever they show.
+inline std::optional<diagnosis> find_bad_weight(const run_report& report) {
+  const std::vector<std::size_t> bad = bad_weights(report);
+  if (bad.empty()) return std::nullopt;
+  const weight_report& first = report.weights[bad[0]];
+  const std::int64_t since = report.totals.skipping_since;
+  const bool may_be_mask = first.nans == 0 && first.infinities <= first.given_infinities;
+  return diagnosis{
+      trouble::bad_weight, -1, since,
+      concat(weight_text(report, bad[0]), " has ", first.nans, " NaN and ", first.infinities, " infinite of ",
+             counted_text(first.count, "value"),
+             bad.size() == 1 ? "" : concat(" (and ", counted_text(bad.size() - 1, "more weight"), ')'),
+             since < 0 ? "" : concat(": every step since step ", since, " was skipped"), "; ",
+             may_be_mask ? "unless it is a mask, look at how it was loaded or converted"
+                         : "scaling cannot cure this, so go back to a checkpoint and look at what writes it"),
+      static_cast<std::int64_t>(bad[0])};
+}
+
 inline std::optional<diagnosis> find_stall(const run_report& report) {
   const run_totals& run = report.totals;
   const bool at_floor = is_at_floor(run);
@@ -113,46 +161,86 @@ inline std::optional<diagnosis> find_stall(const run_report& report) {
                           " was skipped and ", scale, "; ", remedy)};
 }
 
-/// Skipped steps that are many, or few but enough to drag the scale down. Looks at the run's second half, so that the
-/// scale's first descent does not count. Nor does a descent with which the run ends, which is a stall in the making.
+/// The skipped steps of some spans, and the tensor that most of them named.
+class skip_tally {
+ public:
+  explicit skip_tally(const run_report& report) : report_(report), blame_(report.tensors.size()) {}
+
+  void add(const step_span& span) {
+    if (span.skipped_steps == 0) return;
+    if (skipped_ == 0) first_span_ = span.first_step;
+    skipped_ += span.skipped_steps;
+    if (is_listed(report_, span.blamed)) blame_[static_cast<std::size_t>(span.blamed)] += span.skipped_steps;
+  }
+
+  [[nodiscard]] std::int64_t skipped() const { return skipped_; }
+
+  /// Its text names the tensor and its steps, and goes on with `rest`.
+  [[nodiscard]] diagnosis blame(trouble kind, std::string_view rest) const {
+    const auto most = std::max_element(blame_.begin(), blame_.end());
+    if (most == blame_.end() || *most == 0)
+      return {kind, -1, first_span_, concat("a gradient was not finite from step ", first_span_, " on: ", rest)};
+    const std::int64_t index = most - blame_.begin();
+    const tensor_history& history = report_.tensors[static_cast<std::size_t>(index)].history;
+    const std::string when =
+        history.blamed_steps == 1 ? "at" : concat("first at step ", history.first_blamed, " and last at");
+    return {kind, index, history.first_blamed,
+            concat(culprit_text(report_, index), " was not finite ", when, " step ", history.last_blamed, ": ", rest)};
+  }
+
+ private:
+  const run_report& report_;
+  std::vector<std::int64_t> blame_;
+  std::int64_t skipped_ = 0, first_span_ = -1;
+};
+
+/// Skipped steps that are many, or few but enough to drag the scale down, or that hysteresis keeps from moving it.
+/// Looks at the run's second half, so that the scale's first descent does not count. Nor does a descent with which the
+/// run ends, which is a stall in the making.
 inline std::optional<diagnosis> find_frequent_skips(const run_report& report) {
   const run_totals& run = report.totals;
   const std::size_t half = report.timeline.size() / 2;
   const std::int64_t last_descent = is_skipping(run) ? run.skipping_since : INT64_MAX;
-  std::int64_t steps = 0, skipped = 0, counted = 0, counted_at_floor = 0, since = -1;
-  std::vector<std::int64_t> blame(report.tensors.size());
+  std::int64_t steps = 0, skipped = 0, counted_at_floor = 0;
+  bool fell = false;
+  skip_tally tally{report};
   for (std::size_t i = half; i < report.timeline.size(); ++i) {
     const step_span& span = report.timeline[i];
     steps += span.steps;
     skipped += span.skipped_steps;
     if (span.first_step + span.steps > last_descent) continue;
-    counted += span.skipped_steps;
+    tally.add(span);
+    fell |= i != 0 && span.min_scale < report.timeline[i - 1].max_scale;
     if (span.max_scale <= run.min_scale) counted_at_floor += span.skipped_steps;
-    if (is_listed(report, span.blamed)) blame[static_cast<std::size_t>(span.blamed)] += span.skipped_steps;
-    if (since < 0 && span.skipped_steps != 0) since = span.first_step;
   }
   if (steps < steps_without_end) return std::nullopt;
+  const std::int64_t counted = tally.skipped();
   const bool many = counted >= 10 && counted >= steps / 10;
+  const bool tolerated = counted >= 10 && !fell && !is_fixed(run);
   const bool stuck = counted_at_floor >= steps_at_floor && is_at_floor(run) && !is_fixed(run);
   const bool sinking = counted >= steps_at_floor && run.scale < 1 && 16 * run.scale < report.timeline[half].max_scale;
-  if (!many && !stuck && !sinking) return std::nullopt;
+  if (!many && !tolerated && !stuck && !sinking) return std::nullopt;
 
-  const auto most = std::max_element(blame.begin(), blame.end());
-  const std::int64_t index = most == blame.end() || *most == 0 ? -1 : most - blame.begin();
-  std::string until;
-  if (index >= 0) {
-    const tensor_history& history = report.tensors[static_cast<std::size_t>(index)].history;
-    since = history.first_blamed;
-    until = concat(" and last at step ", history.last_blamed);
-  }
   const std::string remedy =
-      run.scale <= 1 || is_at_floor(run)
-          ? overflow_remedy(run)
-          : "raise growth_interval or lower max_scale, or look for bad batches if the scale keeps falling";
-  return diagnosis{stuck ? trouble::stuck_at_floor : trouble::often_skipping, index, since,
-                   concat(culprit_text(report, index), " overflowed first at step ", since, until, ": ", skipped,
-                          " of the ", steps, " steps from step ", report.timeline[half].first_step,
-                          " on were skipped and ", scale_standing(run), "; ", remedy)};
+      run.scale <= 1 || is_at_floor(run) ? overflow_remedy(run)
+      : tolerated ? "the rule did not back off for them, so look for bad batches, or lower hysteresis"
+                  : "raise growth_interval or lower max_scale, or look for bad batches if the scale keeps falling";
+  return tally.blame(stuck ? trouble::stuck_at_floor : trouble::often_skipping,
+                     concat(skipped, " of the ", steps, " steps from step ", report.timeline[half].first_step,
+                            " on were skipped and ", scale_standing(run), "; ", remedy));
+}
+
+/// A dynamic scale finds its level by skipping steps. A fixed one has no such reason, so each skip is a batch lost.
+inline std::optional<diagnosis> find_skips_at_fixed_scale(const run_report& report) {
+  const run_totals& run = report.totals;
+  if (!is_fixed(run)) return std::nullopt;
+  skip_tally tally{report};
+  for (const step_span& span : report.timeline)  // the rule may have been another one at first
+    if (span.min_scale == run.scale && span.max_scale == run.scale) tally.add(span);
+  if (tally.skipped() == 0) return std::nullopt;
+  return tally.blame(trouble::skipped_at_fixed_scale,
+                     concat(run.skipped_steps, " of ", counted_text(run.steps, "step"), " skipped, and ",
+                            scale_standing(run), "; ", overflow_remedy(run)));
 }
 
 /// The highest loss scale at which nothing in the latest sample overflows, or nothing if the sample cannot tell.
@@ -168,9 +256,18 @@ inline std::optional<double> highest_safe_scale(const run_report& report) {
   return highest;
 }
 
+/// For a tensor that is losing values. A sample that was not finite does not count.
+inline bool is_all_zeros(const tensor_report& tensor) {
+  return tensor.history.zeros_since >= 0 || tensor.histogram.zeros == tensor.count;
+}
+
+inline std::int64_t zeros_since(const tensor_report& tensor) {
+  return std::max(tensor.history.zeros_since, tensor.history.losing_since);
+}
+
 /// Orders the tensors that are losing values. One that is all zeros may just be unused, so it comes last.
 inline double loss_rank(const tensor_report& tensor) {
-  return tensor.history.losing_since < 0 ? 0 : tensor.histogram.nonzero() == 0 ? 0.01 : tensor.history.lost_share;
+  return tensor.history.losing_since < 0 ? 0 : is_all_zeros(tensor) ? 0.01 : tensor.history.lost_share;
 }
 
 inline std::optional<diagnosis> find_loss_to_zero(const run_report& report) {
@@ -181,16 +278,19 @@ inline std::optional<diagnosis> find_loss_to_zero(const run_report& report) {
   const std::int64_t index = worst - tensors.begin(), since = worst->history.losing_since;
   const auto others = std::count_if(tensors.begin(), tensors.end(), [](const auto& t) { return loss_rank(t) > 0; }) - 1;
 
-  const bool all_zero = worst->histogram.zeros == worst->count;
-  const std::string finding = all_zero
-                                  ? concat("has been all zeros since step ", since, ", so it is unused or lost to zero")
-                                  : concat("has been losing gradients to zero since step ", since, ", now about ",
-                                           percent_text(worst->history.lost_share), " of them,");
+  const std::string finding =
+      is_all_zeros(*worst)
+          ? concat("has been all zeros since step ", zeros_since(*worst), ", so it is unused or lost to zero")
+          : concat("has been losing gradients to zero since step ", since, ", now about ",
+                   percent_text(worst->history.lost_share), " of them,");
   const std::optional<double> highest = highest_safe_scale(report);
-  const std::string remedy = !highest ? "raise the scale"
-                             : *highest >= 4 * report.totals.sample_scale
-                                 ? concat("raise the scale, which is safe up to ", scale_text(*highest))
-                                 : "a higher scale would overflow, so compute that layer in bfloat16 or float32";
+  const std::string remedy =
+      report.totals.scale >= 4 * report.totals.sample_scale
+          ? concat("the scale has risen to ", scale_text(report.totals.scale), " since, so sample() again")
+      : !highest ? "raise the scale"
+      : *highest >= 4 * report.totals.sample_scale
+          ? concat("raise the scale, which is safe up to ", scale_text(*highest))
+          : "a higher scale would overflow, so compute that layer in bfloat16 or float32";
   return diagnosis{trouble::lost_to_zero, index, since,
                    concat(culprit_text(report, index), ' ', finding, " in ", name_of(worst->format), " at scale ",
                           scale_text(report.totals.sample_scale),
@@ -215,11 +315,18 @@ inline diagnosis describe_health(const run_report& report) {
 
 /// The gravest trouble that the run is in at its end.
 [[nodiscard]] inline diagnosis diagnose(const run_report& report) {
+  if (auto found = detail::find_bad_weight(report)) return *found;
   if (auto found = detail::find_stall(report)) return *found;
   if (auto found = detail::find_frequent_skips(report)) return *found;
   // A scale that is coming down flushes small gradients, and raising it is no remedy.
-  if (auto found = detail::find_loss_to_zero(report); found && !detail::is_skipping(report.totals)) return *found;
-  return detail::describe_health(report);
+  const auto loss = detail::is_skipping(report.totals) ? std::nullopt : detail::find_loss_to_zero(report);
+  if (auto found = detail::find_skips_at_fixed_scale(report)) {
+    if (loss)
+      found->text +=
+          detail::concat("; also, ", detail::culprit_text(report, loss->tensor), " is losing gradients to zero");
+    return *found;
+  }
+  return loss ? *loss : detail::describe_health(report);
 }
 
 }  // namespace halfamp

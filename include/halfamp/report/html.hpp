@@ -56,6 +56,23 @@ inline std::string timeline_section(const run_report& report) {
                 "</section>\n</div>\n");
 }
 
+inline std::string weight_section(const run_report& report) {
+  constexpr std::size_t most_shown = 25;
+  if (report.weights.empty()) return "";
+  const std::vector<std::size_t> bad = bad_weights(report);
+  std::string html =
+      concat("<section><h2>Weights <span>", bad.size(), " of ", report.weights.size(), " bad when the report was read",
+             bad.size() > most_shown ? concat("; the first ", most_shown) : "", "</span></h2>\n");
+  for (std::size_t i = 0; i < std::min(bad.size(), most_shown); ++i) {
+    const weight_report& weight = report.weights[bad[i]];
+    html += concat("<div class=\"row\"><div><bdi>",
+                   weight.name.empty() ? concat("weight ", bad[i]) : html_text(weight.name), "</bdi><small>",
+                   weight.count, ' ', name_of(weight.type), "</small></div><div><b>", weight.nans, " NaN, ",
+                   weight.infinities, " infinite</b></div></div>\n");
+  }
+  return html + "</section>\n";
+}
+
 inline std::string tensor_section(const run_report& report, const diagnosis& found) {
   const run_totals& run = report.totals;
   const std::string sample =
@@ -76,7 +93,7 @@ inline std::string tensor_section(const run_report& report, const diagnosis& fou
   return detail::concat(detail::page_head, "<title>", detail::html_text(title), "</title>\n<h1>",
                         detail::html_text(title), "</h1>\n<p id=\"diagnosis\"", healthy ? " class=\"healthy\">" : ">",
                         detail::html_text(found.text), "</p>\n", detail::timeline_section(report),
-                        detail::tensor_section(report, found), "</html>\n");
+                        detail::weight_section(report), detail::tensor_section(report, found), "</html>\n");
 }
 
 }  // namespace halfamp

@@ -35,15 +35,30 @@ class json_line {
     return raw(name, known && is_finite(value) ? concat(value) : "null");
   }
 
-  [[nodiscard]] std::string end() const { return text_ + "}\n"; }
+  [[nodiscard]] std::string object() const { return text_ + '}'; }
+  [[nodiscard]] std::string end() const { return object() + '\n'; }
 
  private:
   std::string text_;
 };
 
-inline std::string json_of(const run_totals& run) {
-  return json_line{"run"}
-      .count("version", 1)
+inline std::string json_of(const weight_report& weight, std::size_t index) {
+  return json_line{"weight"}
+      .count("index", index)
+      .text("name", weight.name)
+      .text("dtype", name_of(weight.type))
+      .count("count", weight.count)
+      .count("nans", weight.nans)
+      .count("infinities", weight.infinities)
+      .object();
+}
+
+/// Weights are a field and not lines of their own, so that a reader which knows only four types of line goes on
+/// working.
+inline std::string json_of(const run_report& report) {
+  const run_totals& run = report.totals;
+  json_line line{"run"};
+  line.count("version", 1)
       .count("first_step", run.first_step)
       .count("steps", run.steps)
       .count("skipped_steps", run.skipped_steps)
@@ -51,17 +66,22 @@ inline std::string json_of(const run_totals& run) {
       .number("scale", run.scale, run.steps != 0)
       .count("samples", run.samples)
       .place("sample_step", run.sample_step)
-      .number("sample_scale", run.sample_scale, run.samples != 0)
-      .end();
+      .number("sample_scale", run.sample_scale, run.samples != 0);
+  if (report.weights.empty()) return line.end();
+  std::string weights;
+  for (const std::size_t index : bad_weights(report))
+    weights += concat(weights.empty() ? "" : ",", json_of(report.weights[index], index));
+  return line.raw("bad_weights", concat('[', weights, ']')).end();
 }
 
 inline std::string json_of(const diagnosis& found) {
-  return json_line{"diagnosis"}
-      .text("kind", name_of(found.kind))
+  json_line line{"diagnosis"};
+  line.text("kind", name_of(found.kind))
       .place("tensor", found.tensor)
       .place("since", found.since)
-      .text("text", found.text)
-      .end();
+      .text("text", found.text);
+  if (found.weight >= 0) line.count("weight", found.weight);
+  return line.end();
 }
 
 inline std::string json_of(const step_span& span) {
@@ -107,7 +127,7 @@ inline std::string json_of(const tensor_report& tensor, std::size_t index) {
 /// One object a line, in UTF-8: the run with the format's version, its diagnosis, each span, and each tensor.
 /// docs/trouble.md lists the fields.
 [[nodiscard]] inline std::string to_json_lines(const run_report& report) {
-  std::string lines = detail::json_of(report.totals) + detail::json_of(diagnose(report));
+  std::string lines = detail::json_of(report) + detail::json_of(diagnose(report));
   for (const step_span& span : report.timeline) lines += detail::json_of(span);
   for (std::size_t i = 0; i < report.tensors.size(); ++i) lines += detail::json_of(report.tensors[i], i);
   return lines;

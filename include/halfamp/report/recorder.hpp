@@ -1,6 +1,7 @@
 // Keeps a training run's verdicts and histograms, for a report on why it overflows.
 #pragma once
 
+#include <halfamp/report/histograms.hpp>
 #include <halfamp/report/recorder_memory.hpp>
 #include <halfamp/scaling/loss_scaler.hpp>
 
@@ -15,29 +16,36 @@ struct recorder_options {
   std::optional<int> rank = std::nullopt;
 };
 
+namespace detail {
+
+inline void validate(const recorder_options& options) {
+  if (options.spans < 2 || options.spans > 1 << 20 || options.spans % 2 != 0)
+    fail("spans is ", options.spans, ": give an even number from 2 to 2^20");
+  if (options.rank && *options.rank < 0) fail("rank is ", *options.rank, ": give 0 or more, or leave it out");
+  if (options.format) (void)range_of(*options.format);
+}
+
+}  // namespace detail
+
 /// Watches one list of gradients. Each step, between the scaler's `check` and `update`, call `record`, and every so
 /// often `sample`. Both write only to the recorder's own memory, and can be captured in a graph. Steps are numbered
 /// on from the scaler's count when recording begins.
 ///
-/// That memory is fixed: 64 bytes a span and 2.3 KiB a tensor. Only the constructor and `read` wait. It can be moved
-/// but not copied, and must outlive the graphs that captured its work.
+/// That memory is fixed: 64 bytes a span and 2.3 KiB a tensor. Only the constructor, `watch_weights` and `read` wait.
+/// It can be moved but not copied, and must outlive the graphs that captured its work.
 template <executor Executor>
 class recorder {
  public:
   /// Keeps a copy of the list. Refuses bad options.
   recorder(const Executor& exec, const tensor_list& gradients, const recorder_options& options = {})
       : exec_(exec), gradients_(gradients), format_(options.format) {
-    if (options.spans < 2 || options.spans > 1 << 20 || options.spans % 2 != 0)
-      detail::fail("spans is ", options.spans, ": give an even number from 2 to 2^20");
-    if (options.rank && *options.rank < 0) detail::fail("rank is ", *options.rank, ": give 0 or more, or leave it out");
-    if (format_) (void)detail::range_of(*format_);
+    detail::validate(options);
     detail::require_not_capturing(exec, "a recorder is being made");
 
     std::vector<detail::watched_tensor> watched(gradients.size());
-    for (const detail::row<1>& row : detail::rows_of(detail::access::inside(gradients))) {
-      const int smallest = detail::range_of(format_of(row.index)).smallest;
-      watched[row.index] = {row.count, smallest < -126 ? 0 : detail::exponent_counts::bin_of(smallest), {}};
-    }
+    for (std::size_t i = 0; i < watched.size(); ++i)
+      if (detail::counted_index(gradients, i) == i)
+        watched[i] = {gradients[i].count, detail::lowest_bin_of(format_of(i)), {}};
     const detail::timeline_cursor cursor{};
     const auto spans = static_cast<std::uint32_t>(options.spans), tensors = static_cast<std::uint32_t>(watched.size());
     block_ = engine().allocate(sizeof cursor + spans * sizeof(step_span) +
@@ -55,6 +63,19 @@ class recorder {
 
   recorder(recorder&&) noexcept = default;
   recorder& operator=(recorder&&) noexcept = default;
+
+  /// Has `read` look at these weights too, so that the report names one that is not finite. A step costs no more.
+  /// They must last until the last `read`. A later call replaces them, as for weights that have moved.
+  ///
+  /// Reads them once and waits, to learn which infinities are there on purpose.
+  void watch_weights(const tensor_list& weights) {
+    (void)memory();
+    detail::require_not_capturing(exec_, "a recorder is being given weights");
+    std::vector<std::uint64_t> infinities;
+    for (const exponent_histogram& each : halfamp::histograms(exec_, weights)) infinities.push_back(each.infinities);
+    weights_ = weights;
+    given_infinities_ = std::move(infinities);
+  }
 
   /// Adds a step, with the scaler's present scale and the verdict on this list. Refuses a scaler or a verdict from
   /// another executor, and a scaler that has been updated since its check.
@@ -109,6 +130,12 @@ class recorder {
       report.tensors.push_back({std::string{view.name}, view.type, format_of(i), view.count,
                                 watched[detail::counted_index(gradients_, i)].history, histograms[i]});
     }
+    histograms = halfamp::histograms(exec_, weights_);
+    for (std::size_t i = 0; i < weights_.size(); ++i) {
+      const tensor_view view = weights_[i];
+      report.weights.push_back({std::string{view.name}, view.type, view.count, histograms[i].nans,
+                                histograms[i].infinities, given_infinities_[i]});
+    }
     return report;
   }
 
@@ -130,9 +157,7 @@ class recorder {
 
   template <class Scale, class State, class Verdict>
   void add_step(const State& state, const scale_rule& rule, const Verdict& outcome) {
-    engine().once(detail::record_step<State, Verdict>{memory(), state, outcome,
-                                                      detail::rounded_to<Scale>(rule.min_scale),
-                                                      detail::rounded_to<Scale>(rule.max_scale)});
+    engine().once(detail::record_step<State, Verdict>{memory(), state, outcome, detail::limits_of<Scale>(rule)});
   }
 
   template <class State>
@@ -177,6 +202,8 @@ class recorder {
 
   Executor exec_;
   tensor_list gradients_;
+  tensor_list weights_;
+  std::vector<std::uint64_t> given_infinities_;
   std::optional<dtype> format_;
   std::shared_ptr<std::byte> block_;
   detail::recorder_memory memory_{};

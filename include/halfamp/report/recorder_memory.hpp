@@ -12,12 +12,28 @@ namespace halfamp::detail {
 inline constexpr double notable_loss = 0.05;
 
 struct watched_tensor {
-  /// 0 for one that is not counted under its own index.
+  /// 0 for one that is not counted under its own index, or that the latest sample lacks.
   std::uint64_t count;
   /// The bin of the smallest value of the format that it is judged by, or 0 if that has a float's range.
   int lowest_bin;
   tensor_history history;
 };
+
+inline int lowest_bin_of(dtype format) {
+  const int smallest = range_of(format).smallest;
+  return smallest < -126 ? 0 : exponent_counts::bin_of(smallest);
+}
+
+/// The scales that a rule allows.
+struct scale_limits {
+  double floor, ceiling;
+  bool moves;
+};
+
+template <class Scale>
+scale_limits limits_of(const scale_rule& rule) {
+  return {rounded_to<Scale>(rule.min_scale), rounded_to<Scale>(rule.max_scale), rule.growth != 1 || rule.backoff != 1};
+}
 
 struct timeline_cursor {
   run_totals totals;
@@ -76,7 +92,7 @@ struct record_step {
   recorder_memory memory;
   State state;
   Verdict outcome;
-  double min_scale, max_scale;
+  scale_limits limits;
 
   HALFAMP_DETAIL_INLINE void operator()() const {
     run_totals& totals = memory.cursor->totals;
@@ -85,8 +101,8 @@ struct record_step {
     if (totals.steps++ == 0) totals.first_step = step;
     totals.scale = convert<double>(state->scale);
     memory.cursor->unscaled = opaque_bits(outcome->factor) == to_bits(1.0) && opaque_bits(totals.scale) != to_bits(1.0);
-    totals.min_scale = min_scale;
-    totals.max_scale = max_scale;
+    totals.min_scale = limits.moves ? limits.floor : totals.scale;
+    totals.max_scale = limits.moves ? limits.ceiling : totals.scale;
     const bool is_here = memory.rank < 0 || memory.rank == outcome->rank;
     const std::int64_t index = is_here ? outcome->first_nonfinite : -1;
     // Once a scale has no finite inverse, every tensor fails. The blame stays with the one that brought it so low.
@@ -160,19 +176,14 @@ struct record_sample {
 
     const exponent_counts& counts = memory.counts[index];
     tensor_history& history = memory.tensors[index].history;
-    if (memory.tensors[index].count == 0) return;
-    if (counts.bins[exponent_counts::infinities] + counts.bins[exponent_counts::nans] != 0) {
-      if (history.nonfinite_since < 0) history.nonfinite_since = step;
-      return;
-    }
-    history.nonfinite_since = -1;
-    ++history.finite_samples;
-    history.lost_share = unscaled ? 0 : lost_share(counts, memory.tensors[index]);
-    if (history.lost_share < notable_loss) {
-      history.losing_since = -1;
-    } else if (history.losing_since < 0) {
-      history.losing_since = step;
-    }
+    const auto follow = [step](std::int64_t& since, bool holds) { since = !holds ? -1 : since < 0 ? step : since; };
+    const bool is_sampled = memory.tensors[index].count != 0;
+    follow(history.nonfinite_since, counts.bins[exponent_counts::infinities] + counts.bins[exponent_counts::nans] != 0);
+    if (history.nonfinite_since >= 0) return;
+    if (is_sampled) ++history.finite_samples;
+    history.lost_share = is_sampled && !unscaled ? lost_share(counts, memory.tensors[index]) : 0;
+    follow(history.losing_since, history.lost_share >= notable_loss);
+    follow(history.zeros_since, is_sampled && counts.peak == 0);
   }
 };
 

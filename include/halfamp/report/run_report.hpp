@@ -37,6 +37,8 @@ struct tensor_history {
   double lost_share = 0;
   /// The samples in which it was finite.
   std::int64_t finite_samples = 0;
+  /// The first of the samples, unbroken up to the latest finite one, in which it was all zeros.
+  std::int64_t zeros_since = -1;
 };
 
 struct tensor_report {
@@ -50,6 +52,17 @@ struct tensor_report {
   exponent_histogram histogram = {};
 };
 
+/// A weight as it was when the report was read.
+struct weight_report {
+  std::string name;
+  dtype type = dtype::float32;
+  std::size_t count = 0;
+  std::uint64_t nans = 0;
+  std::uint64_t infinities = 0;
+  /// The infinities that it had when the recorder was given it, as a mask has.
+  std::uint64_t given_infinities = 0;
+};
+
 /// A step that never came is -1.
 struct run_totals {
   std::int64_t first_step = 0;
@@ -58,6 +71,7 @@ struct run_totals {
   /// The first of the skipped steps with which the run ends.
   std::int64_t skipping_since = -1;
   /// Of the latest step: its scale, the floor and ceiling of its rule, and the tensor that its verdict named.
+  /// Under a rule that neither grows nor backs off, the floor and the ceiling are the scale.
   double scale = 0;
   double min_scale = 0;
   double max_scale = 0;
@@ -76,6 +90,8 @@ struct run_report {
   std::vector<step_span> timeline;
   /// One for each index in the list.
   std::vector<tensor_report> tensors;
+  /// One for each index in the list of weights, if the recorder was given one.
+  std::vector<weight_report> weights = {};
 };
 
 }  // namespace halfamp

@@ -126,13 +126,14 @@ class tensor_table {
       html = concat("<b>", histogram.nans, " NaN, ", histogram.infinities, " infinite</b>, since step ",
                     history.nonfinite_since);
     } else if (history.losing_since >= 0) {
-      html = concat("<b>", histogram.nonzero() == 0 ? "all zeros" : percent_text(history.lost_share) + " lost to zero",
-                    "</b>, since step ", history.losing_since);
+      html = is_all_zeros(tensor) ? concat("<b>all zeros</b>, since step ", zeros_since(tensor))
+                                  : concat("<b>", percent_text(history.lost_share), " lost to zero</b>, since step ",
+                                           history.losing_since);
     } else if (histogram.nonzero() != 0) {
       html = fit_text(tensor);
     }
     if (history.blamed_steps == 0) return html;
-    return concat(html, "<small>caused ", counted_text(history.blamed_steps, "skip"), ", ",
+    return concat(html, "<small>first to fail in ", counted_text(history.blamed_steps, "skip"), ", ",
                   history.blamed_steps == 1 ? "at step " : concat("steps ", history.first_blamed, " to "),
                   history.last_blamed, "</small>");
   }

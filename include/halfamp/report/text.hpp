@@ -40,4 +40,10 @@ inline std::string tensor_text(const run_report& report, std::size_t index) {
   return name.empty() ? concat("tensor ", index) : concat('\'', printable(name), '\'');
 }
 
+/// As in "the weight 'fc1.weight'" or "weight 3".
+inline std::string weight_text(const run_report& report, std::size_t index) {
+  const std::string& name = report.weights[index].name;
+  return name.empty() ? concat("weight ", index) : concat("the weight '", printable(name), '\'');
+}
+
 }  // namespace halfamp::detail
