@@ -151,3 +151,41 @@ TEST_CASE("libtorch's modules are walked and found by path, and a replacement th
   const halfamp::module_mode_guard eval{outer, false};
   CHECK_FALSE((outer.linear->is_training() || outer.any.ptr()->is_training()));
 }
+
+TEST_CASE("TorchScript's modules are walked, found by path, and each given its own mode back") {
+  using script = torch::jit::Module;
+  const auto make = [](const char* name) {
+    script module{name};
+    module.register_attribute("training", c10::BoolType::get(), true);
+    return module;
+  };
+  script net = make("Net"), body = make("Body"), frozen = make("Frozen");
+  body.register_module("shared", frozen);
+  body.register_module("modeless", script{"Modeless"});
+  net.register_module("frozen", frozen);
+  net.register_module("body", body);
+  frozen.eval();
+  const auto modes = [&] {
+    std::string text;
+    halfamp::for_each_module<script>(net, [&](std::string_view name, script& module) {
+      ((text += name) += module.is_training() ? '+' : '-') += ' ';
+    });
+    return text;
+  };
+  for (const bool training : {false, true}) {
+    {
+      const halfamp::module_mode_guard guard{net, training};
+      CHECK_EQ(modes(), training ? "+ frozen+ body+ body.modeless+ " : "- frozen- body- body.modeless+ ");
+    }
+    CHECK_EQ(modes(), "+ frozen- body+ body.modeless+ ");
+  }
+
+  CHECK_UNARY(halfamp::get_by_path<script>(std::as_const(net), "body.shared") == frozen);
+  CHECK_UNARY(halfamp::find_by_path<script>(net, "body") == body);
+  CHECK_FALSE(halfamp::find_by_path<script>(net, "head").has_value());
+  CHECK_REFUSED("Call setattr() on the parent", halfamp::set_by_path(net, "body", make("Other")));
+  std::vector<script> several{script{}, body};
+  int found = 0;
+  halfamp::for_each_module(several, [&](std::string_view, halfamp::module_ref) { ++found; });
+  CHECK_EQ(found, 3);
+}

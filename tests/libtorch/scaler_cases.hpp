@@ -133,22 +133,24 @@ TEST_CASE_TEMPLATE("gradients of every layout and type are unscaled where they l
     for (const bool clips : {false, true}) {
       const auto random = [&](at::IntArrayRef shape) { return at::randn(shape).to(test::device(), type); };
       const torch::Tensor bucket = random({40, 6}), tied = random({7}), untouched = bucket.select(1, 1).clone();
+      const torch::Tensor column = bucket.select(1, 0);
       const std::vector<torch::Tensor> all{random({2, 3, 4, 5}).contiguous(at::MemoryFormat::ChannelsLast),
                                            random({300, 70}).t(),
-                                           bucket.select(1, 0),
+                                           column,
                                            bucket.narrow(1, 2, 3),
                                            random({3, 1}).expand({3, 4}),
                                            random({}),
                                            random({9}).narrow(0, 1, 8),
-                                           tied};
-      std::vector<torch::Tensor> expected, given = all;
+                                           tied,
+                                           tied.detach(),
+                                           column};
+      std::vector<torch::Tensor> expected;
       double squares = 0;
       for (const auto& x : all)
         squares += expected.emplace_back(x.to(torch::kDouble) / 4).square().sum().item<double>();
-      given.insert(given.end(), {tied.detach(), all[2]});
 
       const auto max_norm = clips ? std::optional{std::sqrt(squares) / 2} : std::nullopt;
-      const auto verdict = Path::at(4).unscale_gradients(given, {.max_norm = max_norm, .allow_float16 = true});
+      const auto verdict = Path::at(4).unscale_gradients(all, {.max_norm = max_norm, .allow_float16 = true});
       CHECK_LT(test::relative_error(verdict.norm, std::sqrt(squares)), 1e-6);
       for (std::size_t i = 0; i < all.size(); ++i)
         CHECK_UNARY(all[i].to(torch::kDouble).allclose(expected[i] / (clips ? 2 : 1), 1e-6, 1e-7));
@@ -338,4 +340,147 @@ TEST_CASE("a checkpoint resumes the scale, its rule and its trackers") {
   resumed.update(64);
   run(resumed, test::nan);
   CHECK_EQ(resumed.scale(), 16);
+}
+
+TEST_CASE_TEMPLATE("memory that parameters' gradients share counts for each, and is unscaled once", Path, TEST_PATHS) {
+  const auto a = tensor({1, 1, 1, 1}).requires_grad_(), b = a.detach().clone().requires_grad_();
+  auto scaler = Path::at(8);
+  auto both = descent({a, b}), first = descent({a}), second = descent({b});
+  const auto backward = [&] {
+    both.zero_grad();
+    scaler.scale((a.view({2, 2}) + b.view({2, 2})).square().sum()).backward();
+    REQUIRE_UNARY(a.grad().is_alias_of(b.grad()));
+  };
+  backward();
+  CHECK_EQ(scaler.unscale(both, {.max_norm = 1.0}).norm, doctest::Approx(std::sqrt(128)));
+  CHECK_EQ(at::cat({a.grad(), b.grad()}).norm().item<double>(), doctest::Approx(1));
+  scaler.update();
+
+  backward();
+  CHECK_EQ(scaler.unscale(first).norm, 8);
+  CHECK_EQ(scaler.unscale(second).norm, 8);
+  CHECK_REFUSED("already unscaled", scaler.unscale(second));
+  scaler.step(both);
+  scaler.update();
+  CHECK_EQ(values(at::cat({a, b})), numbers(8, -3));
+
+  const auto twice = torch::autograd::grad({scaler.scale((a + b).square().sum())}, {a, b});
+  REQUIRE_UNARY(twice[0].is_same(twice[1]));
+  CHECK_EQ(scaler.unscale_gradients(twice).norm, doctest::Approx(12 * std::sqrt(8)));
+  CHECK_EQ(values(twice[1]), numbers(4, -12));
+}
+
+TEST_CASE_TEMPLATE("gradients that overlap in part are each unscaled once", Path, TEST_PATHS) {
+  const auto leaf = [](std::int64_t rows) { return at::zeros({1, rows, 1}, test::device()).requires_grad_(); };
+  const auto token = leaf(1), x = leaf(2), positions = leaf(3);
+  auto scaler = Path::at(8);
+  const auto loss = ((at::cat({token, x}, 1) + positions).flatten() * tensor({1, 2, 3})).sum();
+  const auto found = torch::autograd::grad({scaler.scale(loss)}, {token, positions, x});
+  REQUIRE_UNARY(found[0].is_alias_of(found[1]));
+  CHECK_EQ(scaler.unscale_gradients(found).norm, doctest::Approx(std::sqrt(28)));
+  CHECK_EQ(values(at::cat(found, 1)), numbers{1, 1, 2, 3, 2, 3});
+
+  const auto flat = tensor({8, 16, 24}), early = with_gradient(flat.narrow(0, 0, 1));
+  auto optimizer = descent({early});
+  scaler.unscale_gradients({flat.narrow(0, 0, 2), flat.narrow(0, 1, 2)});
+  scaler.step(optimizer);
+  CHECK_EQ(values(flat), numbers{1, 2, 3});
+  CHECK_REFUSED("overlaps", Path::at(8).unscale_gradients({flat, flat.view(torch::kBFloat16)}));
+}
+
+TEST_CASE_TEMPLATE("a scaler that is switched off clips by a norm that is not finite too", Path, TEST_PATHS) {
+  for (const double bad : {test::infinity, test::nan}) {
+    grad_scaler scaler{{}, {.enabled = false, .own_kernels = std::is_same_v<Path, test::path<true>>}};
+    const auto a = with_gradient({bad}), b = with_gradient({1000});
+    auto optimizer = descent({a, b});
+    CHECK_UNARY(scaler.step(optimizer, {.max_norm = 1.0}));
+    CHECK_FALSE(scaler.last_verdict().finite);
+    CHECK_EQ(values(b), numbers{0});
+  }
+}
+
+TEST_CASE("a step is skipped if the first of its two backward passes overflowed") {
+  const auto x = tensor({1}).requires_grad_(), y = tensor({1}).requires_grad_();
+  auto optimizer = descent({x, y});
+  grad_scaler scaler{{.initial = 8}};
+  const auto overflowing = [&] { return scaler.scale(x.sum() * test::infinity); };
+  const auto check_skipped = [&] {
+    CHECK_FALSE(scaler.step(optimizer));
+    CHECK_FALSE(scaler.last_verdict().finite);
+    scaler.update();
+    optimizer.zero_grad();
+  };
+  for (const auto& second : {x, y}) {  // as in sharpness-aware training, where the first gradient is thrown away
+    overflowing().backward();
+    scaler.unscale(optimizer);
+    optimizer.zero_grad();
+    scaler.scale(second.sum()).backward();
+    CHECK_UNARY(scaler.unscale(optimizer, {.staging = true}).finite);
+    check_skipped();
+  }
+  scaler.unscale_gradients(torch::autograd::grad({overflowing()}, {x}));
+  scaler.scale(x.sum()).backward();
+  check_skipped();
+  CHECK_EQ(values(at::cat({x, y})), numbers{1, 1});
+  CHECK_EQ(scaler.state().skipped_steps, 3);
+  scaler.scale(x.sum()).backward();
+  CHECK_UNARY(scaler.step(optimizer));
+}
+
+namespace test {
+
+/// Its step allocates nothing.
+struct counting_optimizer : torch::optim::SGD {
+  using SGD::SGD;
+  int steps = 0;
+
+  torch::Tensor step(LossClosure /*closure*/) override {
+    ++steps;
+    return {};
+  }
+};
+
+struct scaled_step {
+  torch::Tensor x = with_gradient({12}), y = with_gradient(tensor({16}, torch::kDouble));
+  counting_optimizer optimizer{std::vector{x, y}, 1.0};
+  grad_scaler scaler{{.initial = 4}};
+
+  [[nodiscard]] numbers gradients() const { return {values(x.grad())[0], values(y.grad())[0]}; }
+};
+
+}  // namespace test
+
+TEST_CASE("an unscale or a step that runs out of memory has changed nothing" * doctest::skip(test::wants_gpu)) {
+  using run_pointer = std::unique_ptr<test::scaled_step>;
+  const auto make = [] { return std::make_unique<test::scaled_step>(); };
+  const auto unchanged = [](run_pointer& run) {
+    CHECK_EQ(run->gradients(), numbers{12, 16});
+    CHECK_EQ(run->optimizer.steps, 0);
+    CHECK_REFUSED("follows no step", run->scaler.update());
+    CHECK_UNARY(run->scaler.step(run->optimizer));
+    CHECK_EQ(run->gradients(), numbers{3, 4});
+  };
+  for (const auto& options : {halfamp::check_options{}, halfamp::check_options{.max_norm = 1.0}}) {
+    const auto unscale = [&](run_pointer& run) { run->scaler.unscale(run->optimizer, options); };
+    const auto step = [&](run_pointer& run) { run->scaler.step(run->optimizer, options); };
+    CHECK_GT(test::fail_each_allocation(make, unscale, unchanged), 0);
+    CHECK_GT(test::fail_each_allocation(make, step, unchanged), 0);
+  }
+  const c10::IValue saved = grad_scaler{{.initial = 2, .growth = 8}}.state_dict();
+  test::fail_each_allocation(make, [&](run_pointer& run) { run->scaler.load_state_dict(saved); }, unchanged);
+}
+
+TEST_CASE("a step that runs out of memory between two groups of gradients can be tried again" *
+          doctest::skip(test::wants_gpu)) {
+  const auto make = [] {
+    auto run = std::make_unique<test::scaled_step>();
+    run->scaler.unscale({run->x});
+    return run;
+  };
+  const auto step = [](auto& run) { run->scaler.step(run->optimizer); };
+  test::fail_each_allocation(make, step, [&](auto& run) {
+    step(run);
+    CHECK_EQ(run->gradients(), numbers{3, 4});
+    CHECK_EQ(run->optimizer.steps, 1);
+  });
 }

@@ -14,6 +14,7 @@
 #undef CHECK_LE
 #undef CHECK_GT
 #undef CHECK_GE
+#include "support/allocations.hpp"
 #include "support/refusal.hpp"
 #include "support/values.hpp"
 

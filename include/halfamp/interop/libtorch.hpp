@@ -1,7 +1,9 @@
-// torch.amp for libtorch: a gradient scaler, an autocast guard, and the module tools on any torch::nn::Module.
+// torch.amp for libtorch: a gradient scaler, an autocast guard, a recorder, and the module tools on its modules.
 #pragma once
 
 #include <halfamp/halfamp.hpp>
 #include <halfamp/interop/libtorch/autocast.hpp>
 #include <halfamp/interop/libtorch/grad_scaler.hpp>
 #include <halfamp/interop/libtorch/modules.hpp>
+#include <halfamp/interop/libtorch/recorder.hpp>
+#include <halfamp/interop/libtorch/script_modules.hpp>

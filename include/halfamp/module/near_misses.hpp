@@ -33,8 +33,8 @@ concept unknown_pointer_to_modules = !pointer_like<T> && !container<T> && requir
 template <class T>
 constexpr void refuse_near_misses() {
   static_assert(
-      has_members<T> || !requires(T& object) { object.named_children(); },
-      "this module has children that halfamp cannot see: for a torch::nn::Module include "
+      has_members<T> || handle<T> || !requires(T& object) { object.named_children(); },
+      "this module has children that halfamp cannot see: for a libtorch module include "
       "<halfamp/interop/libtorch.hpp>, and give any other type a visit_members");
   if constexpr (module_like<T>) {
     static_assert(has_members<T> || !declares_visit_members<T>,

@@ -33,6 +33,9 @@ class multiplier {
     }
   }
 
+  /// The power of two that is applied first to floats, so that the rest of the factor fits in a float.
+  [[nodiscard]] HALFAMP_DETAIL_INLINE float power() const { return power_; }
+
  private:
   double whole_;
   // For floats it is a power of two, nearly always 1, times the rest.

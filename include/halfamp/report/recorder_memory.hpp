@@ -161,10 +161,13 @@ template <class State>
 struct record_sample {
   recorder_memory memory;
   State state;
+  /// The host knows that the gradients have been unscaled, whether or not that is on record.
+  bool known_unscaled = false;
 
   HALFAMP_DETAIL_INLINE void operator()(std::uint32_t index) const {
     run_totals& totals = memory.cursor->totals;
-    const bool recorded = memory.cursor->scaler_steps == state->steps, unscaled = recorded && memory.cursor->unscaled;
+    const bool recorded = memory.cursor->scaler_steps == state->steps;
+    const bool unscaled = known_unscaled || (recorded && memory.cursor->unscaled);
     const std::int64_t step = memory.cursor->next_step(state->steps) - (recorded ? 1 : 0);
     if (index == memory.tensor_count) {
       ++totals.samples;

@@ -8,10 +8,27 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/optim/optimizer.h>
 
+namespace halfamp::detail::aten {
+
+/// What all the calls of a step have found so far.
+struct step_findings {
+  bool checked = false;
+  bool finite = true;
+  /// Over the gradients as they were unscaled.
+  double norm = 0;
+  /// The owner of the first gradient that was not finite.
+  at::Tensor culprit;
+  /// A verdict of `unscale_gradients` that was not finite. Nothing says which optimizers those gradients are for.
+  std::optional<verdict> ownerless_overflow;
+};
+
+}  // namespace halfamp::detail::aten
+
 namespace halfamp::libtorch {
 
 struct scaler_options {
-  /// False leaves losses as they are and skips no step. `max_norm` and `divisor` still apply.
+  /// False leaves losses as they are and skips no step. `max_norm` and `divisor` still apply, and a norm that is not
+  /// finite clips the finite gradients to zero.
   bool enabled = true;
   /// False uses libtorch's operations on every device, instead of halfamp's kernels where it has them.
   bool own_kernels = true;
@@ -22,6 +39,8 @@ struct scaler_options {
 /// CPU gradients go through halfamp's kernels. So do CUDA ones, on libtorch's current stream, if nvcc compiles any file
 /// of the program that includes this header; otherwise they go through libtorch's operations. The state is on the
 /// host, so `unscale` and `step` wait once for each device, and nothing else waits. It serves one thread at a time.
+///
+/// Memory that several parameters' gradients share counts for each of them in a norm, and is unscaled once.
 class grad_scaler {
   using optimizer = torch::optim::Optimizer;
   using gradient = detail::aten::gradient;
@@ -56,7 +75,7 @@ class grad_scaler {
 
   /// With one norm and one verdict over all of them.
   verdict unscale(c10::ArrayRef<optimizer*> optimizers, const check_options& options = {}) {
-    return unscale_once(gradients_of(optimizers), options);
+    return unscale_once(listed(parameters_of(optimizers), true), options);
   }
 
   /// The gradients of these parameters. A list in which nothing has or requires a gradient is refused.
@@ -72,6 +91,8 @@ class grad_scaler {
 
   /// These tensors themselves, such as the results of `torch::autograd::grad`. Refused: a tensor that requires a
   /// gradient, since it is a parameter, or part of a graph whose derivative would stay scaled.
+  ///
+  /// Each counts in the norm as often as it is listed. If one is not finite, every `step` up to `update()` is skipped.
   verdict unscale_gradients(at::TensorList tensors, const check_options& options = {}) {
     const std::vector<gradient> all = listed(tensors, false);
     for (const gradient& each : all)
@@ -79,23 +100,31 @@ class grad_scaler {
         detail::fail(each.describe(),
                      " requires a gradient itself: give parameters to unscale(), and unscale a result ",
                      "of create_graph where autograd sees it, as in gradient / scaler.scale()");
-    return unscale_once(all, options);
+    const verdict result = unscale_once(all, options);
+    if (enabled_ && !result.finite) step_.ownerless_overflow = result;
+    return result;
   }
 
-  /// Unscales the gradients that are still scaled, clips all, and steps unless one is not finite. Returns whether it
-  /// stepped. Refused: a second step of an optimizer before `update()`, and a `divisor` after `unscale`.
+  /// Unscales the gradients that are still scaled, clips all, and steps unless one is not finite, or was not in an
+  /// earlier `unscale` of this step. Returns whether it stepped. Refused: a second step of an optimizer before
+  /// `update()`, and a `divisor` after `unscale`.
   bool step(optimizer& one, const check_options& options = {}) { return step({&one}, options); }
 
   /// With one norm over all of them. Either all step or none does.
   bool step(c10::ArrayRef<optimizer*> optimizers, const check_options& options = {}) {
     detail::validate(options);
-    const std::vector<gradient> all = gradients_of(optimizers);
+    const std::vector<at::Tensor> parameters = parameters_of(optimizers);
+    const std::vector<gradient> all = listed(parameters, true);
     if (enabled_) {
-      conclude(all, unscale_the_rest(all, options));
-      stepped_.insert(optimizers.begin(), optimizers.end());
+      std::unordered_set<const optimizer*> stepping(optimizers.begin(), optimizers.end());
+      stepped_.reserve(stepped_.size() + stepping.size());  // so that nothing fails once gradients have changed
+      const verdict result = unscale_the_rest(all, options, false);
+      const verdict* earlier = result.finite ? earlier_overflow(parameters) : nullptr;
+      last_ = earlier != nullptr ? *earlier : result;
+      stepped_.merge(stepping);
     } else {
       const bool has_work = options.max_norm || options.divisor != 1;
-      last_ = has_work ? unscaler_.run(all, 1, with_float16(options)) : verdict{};
+      last_ = has_work ? clip_only(all, options) : verdict{};
     }
     const bool applies = last_.finite || !enabled_;
     if (applies)
@@ -108,8 +137,9 @@ class grad_scaler {
   /// Refused if nothing was unscaled or stepped.
   void update() {
     if (!enabled_) return;
-    if (!checked_) detail::fail("update() follows no step() or unscale(): call it once, after all of a step's calls");
-    state_ = next_scale(state_, found_nonfinite_, rule_);
+    if (!step_.checked)
+      detail::fail("update() follows no step() or unscale(): call it once, after all of a step's calls");
+    state_ = next_scale(state_, !step_.finite, rule_);
     abandon_step();
   }
 
@@ -118,9 +148,9 @@ class grad_scaler {
     if (!enabled_) return;
     scale_state<float> next = state_;
     next.scale = detail::convert<float>(new_scale);
-    if (checked_) {
+    if (step_.checked) {
       next.steps = detail::counted(next.steps, 1);
-      if (found_nonfinite_) next.skipped_steps = detail::counted(next.skipped_steps, 1);
+      if (!step_.finite) next.skipped_steps = detail::counted(next.skipped_steps, 1);
     }
     load(next);
   }
@@ -129,7 +159,7 @@ class grad_scaler {
   void abandon_step() {
     ledger_.clear();
     stepped_.clear();
-    checked_ = found_nonfinite_ = false;
+    step_ = {};
   }
 
   /// The scale, or 1 if the scaler is switched off.
@@ -174,6 +204,10 @@ class grad_scaler {
   }
 
  private:
+  friend detail::access;
+
+  [[nodiscard]] const detail::aten::step_findings& inside() const { return step_; }
+
   static check_options with_float16(check_options options) {
     options.allow_float16 = true;
     return options;
@@ -188,7 +222,7 @@ class grad_scaler {
     return found;
   }
 
-  [[nodiscard]] std::vector<gradient> gradients_of(c10::ArrayRef<optimizer*> optimizers) const {
+  [[nodiscard]] std::vector<at::Tensor> parameters_of(c10::ArrayRef<optimizer*> optimizers) const {
     std::vector<at::Tensor> parameters;
     std::unordered_set<const optimizer*> seen;
     for (const optimizer* each : optimizers) {
@@ -200,45 +234,67 @@ class grad_scaler {
       for (const auto& group : each->param_groups())
         parameters.insert(parameters.end(), group.params().begin(), group.params().end());
     }
-    return listed(parameters, true);
+    return parameters;
+  }
+
+  [[nodiscard]] const verdict* earlier_overflow(const std::vector<at::Tensor>& parameters) const {
+    for (const at::Tensor& parameter : parameters)
+      if (const verdict* found = ledger_.overflow_of(parameter)) return found;
+    return step_.ownerless_overflow ? &*step_.ownerless_overflow : nullptr;
+  }
+
+  verdict clip_only(const std::vector<gradient>& all, const check_options& options) {
+    return unscaler_.run(all, 1, with_float16(options), enabled_);
   }
 
   verdict unscale_once(const std::vector<gradient>& all, const check_options& options) {
     detail::validate(options);
-    if (!enabled_) return last_ = unscaler_.run(all, 1, with_float16(options));
+    if (!enabled_) return last_ = clip_only(all, options);
+    if (options.staging) return unscale_all(all, options);
     for (const gradient& each : all)
-      if (!options.staging && ledger_.finding(each) != nullptr)
+      if (ledger_.finding(each) != nullptr && (!each.has_parameter || ledger_.has(each)))
         detail::fail(each.describe(), " was already unscaled in this step: call update() after each step, and give ",
                      "optimizers that share parameters together, as in unscale({&a, &b})");
-    return conclude(all, unscaler_.run(all, detail::convert<double>(state_.scale), options));
+    return unscale_the_rest(all, options, true);
   }
 
-  verdict unscale_the_rest(const std::vector<gradient>& all, const check_options& options) {
-    const auto scale = detail::convert<double>(state_.scale);
+  verdict unscale_the_rest(const std::vector<gradient>& all, const check_options& options, bool needs_norm) {
     std::vector<gradient> scaled;
-    const verdict* earlier = nullptr;  // the first that is not finite, if any is
+    std::optional<verdict> earlier;  // the first that is not finite, if any is
     for (const gradient& each : all) {
       const verdict* found = ledger_.finding(each);
       if (found == nullptr) {
         scaled.push_back(each);
-      } else if (earlier == nullptr || (earlier->finite && !found->finite)) {
-        earlier = found;
+      } else if (!earlier || (earlier->finite && !found->finite)) {
+        earlier = *found;
       }
     }
-    if (earlier == nullptr) return unscaler_.run(all, scale, options);
+    if (!earlier) return unscale_all(all, options);
 
     if (options.divisor != 1)
       detail::fail("divisor is ", options.divisor, ", but gradients were unscaled already: give it to that call alone");
-    const verdict rest = unscaler_.run(scaled, scale, {.allow_float16 = options.allow_float16});
-    if (!rest.finite) return rest;
-    if (!earlier->finite || (scaled.empty() && !options.max_norm)) return *earlier;
-    return unscaler_.run(all, 1, with_float16(options));
+    ledger_.reserve(all.size());
+    if (!scaled.empty()) {
+      const verdict rest = unscale_all(scaled, {.allow_float16 = options.allow_float16});
+      if (!rest.finite) return conclude(all, rest);
+    }
+    const bool repeats = !earlier->finite || (scaled.empty() && !options.max_norm && !needs_norm);
+    return conclude(all, repeats ? *earlier : clip_only(all, options));
+  }
+
+  verdict unscale_all(const std::vector<gradient>& all, const check_options& options) {
+    ledger_.reserve(all.size());
+    const verdict result = unscaler_.run(all, detail::convert<double>(state_.scale), options);
+    step_.norm = std::hypot(step_.norm, result.norm);
+    return conclude(all, result);
   }
 
   verdict conclude(const std::vector<gradient>& all, const verdict& result) {
     ledger_.record(all, result, false);
-    checked_ = true;
-    found_nonfinite_ |= !result.finite;
+    step_.checked = true;
+    if (!result.finite && std::exchange(step_.finite, false))
+      for (const gradient& each : all)
+        if (std::cmp_equal(each.position, result.first_nonfinite)) step_.culprit = each.owner;
     return last_ = result;
   }
 
@@ -251,8 +307,7 @@ class grad_scaler {
   // The step so far.
   detail::aten::ledger ledger_;
   std::unordered_set<const optimizer*> stepped_;
-  bool checked_ = false;
-  bool found_nonfinite_ = false;
+  detail::aten::step_findings step_;
 };
 
 }  // namespace halfamp::libtorch

@@ -31,12 +31,32 @@ class ledger {
     return found;
   }
 
+  /// Whether it was in a call itself, and does not just share memory with a gradient that was.
+  [[nodiscard]] bool has(const gradient& given) const { return by_owner_.contains(given.owner.unsafeGetTensorImpl()); }
+
+  /// A verdict on this parameter that was not finite and that no step has answered, or null. It stands whatever has
+  /// become of the gradient since.
+  [[nodiscard]] const verdict* overflow_of(const at::Tensor& parameter) const {
+    const auto known = by_owner_.find(parameter.unsafeGetTensorImpl());
+    return known != by_owner_.end() && known->second.awaits_skip() ? &known->second.found : nullptr;
+  }
+
+  /// Lets this many more dense gradients be recorded with no allocation, which could fail after they were unscaled.
+  void reserve(std::size_t count) {
+    by_owner_.reserve(by_owner_.size() + count);
+    top_up<entry_map>(spare_entries_, count);
+    top_up<span_map>(spare_spans_, count);
+  }
+
+  /// Follows a `reserve`.
   void record(std::span<const gradient> all, const verdict& found, bool stepped) {
     if (!stepped) catch_up();
     for (const gradient& given : all) {
       const stamp now{given};
       const c10::TensorImpl* owner = given.owner.unsafeGetTensorImpl();
-      by_owner_.insert_or_assign(owner, entry{given, now, found, passes(), stepped});
+      const auto known = by_owner_.find(owner);
+      entry& kept = known != by_owner_.end() ? known->second : insert(by_owner_, spare_entries_, owner);
+      kept = {given, now, kept.awaits_skip() ? kept.found : found, passes(), stepped};
       if (now.storage) record_span(now, owner);
     }
   }
@@ -60,6 +80,8 @@ class ledger {
 
   /// Changes whenever the gradient is replaced or written. It keeps none of the gradient's memory alive.
   struct stamp {
+    stamp() = default;
+
     explicit stamp(const gradient& given) {
       if (!given.tensor().defined()) return;
       const c10::NoGradGuard no_grad;
@@ -89,6 +111,8 @@ class ledger {
     /// The count of backward passes when it was as `seen`.
     std::uint64_t passes;
     bool stepped;
+
+    [[nodiscard]] bool awaits_skip() const { return !stepped && !found.finite; }
   };
 
   /// Its stamp keeps the storage's address from being given to a new storage.
@@ -97,6 +121,22 @@ class ledger {
     const c10::TensorImpl* owner;
   };
   using span_map = std::map<storage_place, span>;
+  using entry_map = std::unordered_map<const c10::TensorImpl*, entry>;
+
+  template <class Map>
+  static void top_up(std::vector<typename Map::node_type>& spares, std::size_t count) {
+    for (Map maker; spares.size() < count;) spares.push_back(maker.extract(maker.try_emplace({}).first));
+  }
+
+  template <class Map>
+  static typename Map::mapped_type& insert(Map& map, std::vector<typename Map::node_type>& spares,
+                                           const typename Map::key_type& key) {
+    if (spares.empty()) return map[key];
+    spares.back().key() = key;
+    const auto inserted = map.insert(std::move(spares.back())).position;
+    spares.pop_back();
+    return inserted->second;
+  }
 
   [[nodiscard]] std::uint64_t passes() const { return passes_ ? passes_->load() : 0; }
 
@@ -131,18 +171,30 @@ class ledger {
     return outer.first <= inner.begin() && inner.end() <= outer.second.extent.end();
   }
 
-  /// A flat buffer stays when one of its views is recorded, since it answers for the others.
-  void record_span(const stamp& now, const c10::TensorImpl* owner) {
+  /// A flat buffer stays when one of its views is recorded, since it answers for the others. Gradients of one backward
+  /// pass that overlap in part become one span.
+  void record_span(stamp now, const c10::TensorImpl* owner) {
     for (auto other = overlapping(now); other != spans_.end(); other = overlapping(now)) {
-      if (covers(*other, now) && other->second.extent.bytes > now.bytes) return;
+      const stamp& extent = other->second.extent;
+      if (covers(*other, now)) {
+        if (extent.bytes == now.bytes) spans_.at(other->first).owner = owner;
+        return;
+      }
+      if (by_owner_.at(other->second.owner).passes == passes()) {
+        const std::int64_t end = std::max(now.end(), extent.end()).second;
+        now.offset = std::min(now.offset, extent.offset);
+        now.bytes = end - now.offset;
+      }
       spans_.erase(other);
     }
-    spans_.emplace(now.begin(), span{now, owner});
+    insert(spans_, spare_spans_, now.begin()) = {now, owner};
   }
 
-  std::unordered_map<const c10::TensorImpl*, entry> by_owner_;
+  entry_map by_owner_;
   /// Disjoint.
   span_map spans_;
+  std::vector<entry_map::node_type> spare_entries_;
+  std::vector<span_map::node_type> spare_spans_;
   /// Autograd's threads add to it, and a graph may outlive the scaler.
   std::shared_ptr<std::atomic<std::uint64_t>> passes_;
 };

@@ -36,9 +36,7 @@ class operation_passes final : public device_passes {
 
   void multiply(const batch& tensors, double factor) override {
     // libtorch rounds the factor to a float, so one beyond a float's range is applied in two parts.
-    const double first = is_within(factor, smallest_double, 0x1p-126) ? 0x1p-126
-                         : is_within(factor, 0x1p127, largest_double) ? 0x1p127
-                                                                      : 1;
+    const double first = multiplier{factor}.power();
     for (const auto& [format, group] : by_format(tensors)) {
       const bool splits = first != 1 && format != dtype::float64;
       if (splits) at::_foreach_mul_(group.tensors, first);

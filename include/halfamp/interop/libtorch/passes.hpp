@@ -69,7 +69,10 @@ class kernel_passes : public device_passes {
 
 class cpu_passes final : public kernel_passes<cpu_executor> {
   const cpu_executor& current() override {
-    if (const int wanted = at::get_num_threads(); wanted != threads_) exec_ = cpu_executor{threads_ = wanted};
+    if (const int wanted = at::get_num_threads(); wanted != threads_) {
+      exec_ = cpu_executor{wanted};
+      threads_ = wanted;
+    }
     return exec_;
   }
 

@@ -16,7 +16,8 @@ class unscaler {
   explicit unscaler(bool own_kernels) : own_kernels_(own_kernels) {}
 
   /// Refuses before it changes a value. `first_nonfinite` is a gradient's position.
-  verdict run(std::span<const gradient> all, double scale, const check_options& options) {
+  /// `skips` says that gradients are thrown away if one is not finite. If they are not, the rest are clipped to zero.
+  verdict run(std::span<const gradient> all, double scale, const check_options& options, bool skips = true) {
     const c10::NoGradGuard no_grad;
     const std::vector<batch> batches = gather(all, options);
     const double inverse = inverse_of(scale, options.divisor), max_norm = clip_limit(options);
@@ -30,6 +31,7 @@ class unscaler {
     }
 
     verdict result = decide(total, inverse, max_norm);
+    if (clips && !skips && !result.finite) result.factor = 0;
     if (is_one(result.factor)) return result;
     for (const batch& tensors : batches) {
       if (clips) passes_for(tensors.device).multiply(tensors, result.factor);
@@ -54,11 +56,12 @@ class unscaler {
 
   static std::vector<batch> gather(std::span<const gradient> all, const check_options& options) {
     std::vector<batch> batches;
-    std::unordered_set<const c10::TensorImpl*> seen;
+    std::unordered_set<const c10::TensorImpl*> parameters;
     for (const gradient& next : all) {
       const at::Tensor& tensor = next.tensor();
       // Autograd gives some zero gradients no memory.
-      if (tensor.numel() == 0 || tensor._is_zerotensor() || !seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+      if (tensor.numel() == 0 || tensor._is_zerotensor()) continue;
+      if (next.has_parameter && !parameters.insert(next.owner.unsafeGetTensorImpl()).second) continue;
       if (format_of(tensor.scalar_type()) == dtype::float16 && !options.allow_float16)
         fail(next.describe(), " is float16, and would lose its small values to zero if unscaled: keep parameters in ",
              "float under an autocast_guard, or pass {.allow_float16 = true}");
