@@ -129,7 +129,10 @@ class recorder {
 
   /// A scaler that is switched off counts no steps, and its scale is 1 whatever its state says.
   [[nodiscard]] host_state state_of(const grad_scaler& scaler) const {
-    return {scaler.is_enabled() ? scaler.state() : scale_state<float>{.steps = cursor_.totals.steps}};
+    if (scaler.is_enabled()) return {scaler.state()};
+    host_state state;  // not one expression, on which nvcc 13.0 crashes
+    state.value.steps = cursor_.totals.steps;
+    return state;
   }
 
   void require_usable() const {
