@@ -3,9 +3,12 @@
 
 #include <halfamp/core/version.hpp>
 
-#if __cplusplus < 202002L
+// Compilers go on after #error, but stop at a missing file. That keeps the message in sight.
+#if defined(__NVCC__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1201
+#error "halfamp needs nvcc 12.1 or later: install a newer CUDA toolkit, or include halfamp only in plain C++ files"
+#include <halfamp needs CUDA 12.1>
+#elif __cplusplus < 202002L
 #error "halfamp needs C++20: compile with -std=c++20"
-// Compilers go on after #error, but stop at a missing file. That keeps the message above in sight.
 #include <halfamp needs C++20>
 #endif
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <halfamp/core/config.hpp>
+#include <halfamp/cpu/x86_intrinsics.hpp>
 
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-#include <immintrin.h>
 #include <cstdint>
 
 #define HALFAMP_DETAIL_AVX2 __attribute__((target("avx2,fma,f16c")))

@@ -31,7 +31,7 @@ class delayed_scaler {
     detail::validate(options);
     detail::require_not_capturing(exec, "a delayed_scaler is being made");
     block_ = engine().allocate(sizeof(detail::delayed_memory) + sizeof(float) * capacity());
-    load({.format = dtype_of<Fp8>});
+    load(delayed_state{.format = dtype_of<Fp8>});
   }
 
   delayed_scaler(delayed_scaler&&) noexcept = default;
