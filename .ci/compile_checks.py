@@ -22,14 +22,21 @@ def meson_flags(build: Path) -> dict[Path, list[str]]:
     return flags
 
 
+def toolkit_of(nvcc: str) -> Path:
+    """The folder with the toolkit's `include`, which conda-forge keeps only under `targets`."""
+    root = Path(nvcc).resolve().parents[1]
+    return root if (root / "include/cuda_runtime.h").exists() else next(root.glob("targets/*"), root)
+
+
 def cuda_as_clang(build: Path, nvcc: str) -> list[str]:
     """Flags with which clang reads the host side of a CUDA 13 file."""
-    toolkit = Path(nvcc).resolve().parents[1]
+    toolkit = toolkit_of(nvcc)
     stubs = build / "cuda-stubs"
     stubs.mkdir(exist_ok=True)
-    # clang's wrapper includes this header, which CUDA 13 has dropped. It also makes up for two missing intrinsics.
+    # clang's wrapper includes this header, which CUDA 13 has dropped. It also makes up for missing intrinsics.
     (stubs / "texture_fetch_functions.h").write_text(
         "template <class T> __device__ T __ldca(const T*);\ntemplate <class T> __device__ void __stwb(T*, T);\n"
+        "template <class T> __device__ T __ldcs(const T*);\n"
     )
     return [
         *("-x", "cuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version", f"--cuda-path={toolkit}"),
@@ -45,12 +52,25 @@ def commands(build: Path, files: list[Path]) -> list[list[str]]:
     outside = {word for file, words in flags.items() if file.suffix == ".cpp" for word in words}
     alone = [f"-I{include}", *sorted(word for word in outside if word.startswith(("-isystem", "-DONNX")))]
     has_libtorch = any(file.name == "libtorch_test.cpp" for file in flags)
+    has_nccl = any(file.name == "nccl_test.cu" for file in flags)
+    simulator = Path("tests/cudasim/src").resolve()
     result = []
+    if nvcc and any(file.is_relative_to(simulator) for file in files):
+        # As one unit, which is how it is built.
+        first, *others = sorted(simulator.glob("*.cpp"))
+        unit = [f"-isystem{toolkit_of(nvcc)}/include", *(f"-include{other}" for other in others)]
+        result.append(
+            ["clang-tidy-19", "--quiet", "--checks=-bugprone-suspicious-include", str(first), "--", "-std=c++20", *unit]
+        )
     for file in files:
+        if file.is_relative_to(simulator):
+            continue
         if "libtorch" in os.path.relpath(file) and not has_libtorch:
             continue  # .ci/libtorch checks it
-        if (file.suffix in (".cu", ".cuh") or file.name == "nccl.hpp") and not nvcc:
+        if file.suffix in (".cu", ".cuh") and not nvcc:
             print(f"lint: no nvcc, so {file.name} is not compiled")
+        elif file.name.startswith("nccl") and not has_nccl:
+            print(f"lint: no NCCL, so {file.name} is not compiled")
         elif file.suffix in (".c", ".cpp", ".cu"):
             language = ["-std=c11"] if file.suffix == ".c" else ["-std=c++20"]
             if nvcc and file.suffix == ".cu":

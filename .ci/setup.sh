@@ -67,6 +67,18 @@ use_libtorch() {
   configure "$build" -Dlibtorch=enabled
 }
 
+# cuda_toolkit VERSION: installs that nvcc and the runtime from conda-forge, once, and prints the folder with its bin/.
+cuda_toolkit() {
+  local folder=$PWD/build/toolkits/$1
+  if [[ ! -x $folder/bin/nvcc ]]; then
+    command -v micromamba >/dev/null || die "CUDA $1 comes from conda-forge: put micromamba on the PATH"
+    echo "dev: installing CUDA $1" >&2
+    micromamba create -q -y -p "$folder" --override-channels -c conda-forge "cuda-version=$1" \
+      cuda-nvcc-tools cuda-nvcc-dev_linux-64 cuda-cudart-dev cuda-cccl >&2 || die "could not install CUDA $1"
+  fi
+  echo "$folder"
+}
+
 # Prints the program that CUDA programs are started with: $HALFAMP_GPU_RUNNER, else cudasim if there is nvcc
 # and no GPU, else nothing.
 gpu_runner() {

@@ -1,5 +1,6 @@
 // Integer, f32 and f64 instructions, warp operations and control flow, against plain host code.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cfenv>
 #include <cmath>
@@ -44,12 +45,14 @@ std::vector<Words> random_words() {
       })
 #define BOTH(expression) AGREE(expression, expression)
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define PTX3(name, instruction, Type, constraint)                                       \
   __device__ Type name(Type a, Type b, Type c) {                                        \
     Type d;                                                                             \
     asm(instruction : "=" constraint(d) : constraint(a), constraint(b), constraint(c)); \
     return d;                                                                           \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 PTX3(ptx_bfe_signed, "bfe.s32 %0, %1, %2, %3;", u32, "r")
 PTX3(ptx_bfi, "bfi.b32 %0, %1, %2, %3, 7;", u32, "r")
 PTX3(ptx_lop3, "lop3.b32 %0, %1, %2, %3, 0x1A;", u32, "r")
@@ -234,7 +237,7 @@ struct Triple {
 };
 
 __host__ __device__ __noinline__ Triple shifted(Triple triple, int by) {
-  for (short& digit : triple.digits) digit += by;
+  for (short& digit : triple.digits) digit = short(digit + by);
   triple.weight *= triple.digits[by % 5];
   return triple;
 }
@@ -265,7 +268,7 @@ struct Tallies {
 
 __global__ void tally(Tallies* out) {
   __shared__ int block_sum;
-  const int t = (blockIdx.y * gridDim.x + blockIdx.x) * 60 + (threadIdx.z * 4 + threadIdx.y) * 5 + threadIdx.x;
+  const int t = int((blockIdx.y * gridDim.x + blockIdx.x) * 60 + (threadIdx.z * 4 + threadIdx.y) * 5 + threadIdx.x);
   if (t % 60 == 0) block_sum = 0;
   __syncthreads();
   atomicAdd(&block_sum, t);

@@ -53,11 +53,11 @@ __global__ void exit_before_barrier(int* out) {
 }
 
 __global__ void shuffle_deadlock(int* out) {
-  if (threadIdx.x < 16) *out = __shfl_xor_sync(~0u, threadIdx.x, 1);
+  if (threadIdx.x < 16) *out = int(__shfl_xor_sync(~0u, threadIdx.x, 1));
   __syncthreads();
 }
 
-__global__ void outside_own_mask(int* out) { out[threadIdx.x] = __ballot_sync(0xFFFF, true); }
+__global__ void outside_own_mask(int* out) { out[threadIdx.x] = int(__ballot_sync(0xFFFF, true)); }
 
 __global__ void grid_barrier(int* arrived) {
   atomicAdd(arrived, 1);
@@ -67,7 +67,7 @@ __global__ void grid_barrier(int* arrived) {
 
 __global__ void read_after_write(int* out, int distance) {
   __shared__ int words[64];
-  words[threadIdx.x] = threadIdx.x;
+  words[threadIdx.x] = int(threadIdx.x);
   if (distance >= 32) __syncwarp();
   out[threadIdx.x] = words[threadIdx.x ^ distance];
 }
@@ -83,26 +83,26 @@ __global__ void write_after_read(int* out) {
 
 __global__ void write_after_write(int* out) {
   __shared__ int word;
-  word = threadIdx.x;
+  word = int(threadIdx.x);
   __syncthreads();
   *out = word;
 }
 
 __global__ void last_block_sums(int* partials, unsigned* ticket) {
-  partials[blockIdx.x] = blockIdx.x;
+  partials[blockIdx.x] = int(blockIdx.x);
   __threadfence_block();  // too weak
   if (atomicAdd(ticket, 1) == gridDim.x - 1)
     for (int i = 1; i < gridDim.x; ++i) partials[0] += partials[i];
 }
 
-__global__ void overlapping_blocks(int* out) { out[blockIdx.x * 31 + threadIdx.x] = blockIdx.x; }
+__global__ void overlapping_blocks(int* out) { out[blockIdx.x * 31 + threadIdx.x] = int(blockIdx.x); }
 __global__ void raise_flag(int* flag) { *flag = 1; }
 
 __global__ void unknown_instruction() { asm volatile("pmevent 1;"); }
 __global__ void trapping() { __trap(); }
 __global__ void asserting(int value) { assert(value == 1); }
 __global__ void printing() { printf("%d %5.2f %s %llu%%\n", -1, 2.5f, "three", 1ull << 40); }
-__global__ void name_first_block(int* out) { atomicCAS(out, -1, blockIdx.x); }
+__global__ void name_first_block(int* out) { atomicCAS(out, -1, int(blockIdx.x)); }
 
 // The error must outlast cudaGetLastError and come back from unrelated calls.
 int report_sticky_error() {

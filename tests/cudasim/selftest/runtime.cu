@@ -168,6 +168,7 @@ TEST_CASE("several host threads") {
   const Pinned pinned;
   pinned.words[3] = 1;
   std::vector<std::jthread> threads;
+  threads.reserve(3);
   for (int t = 0; t < 3; ++t)
     threads.emplace_back([&, t] {
       for (int i = 0; i < 500; ++i) add_to<<<1, 1, 0, cudaStreamPerThread>>>(pinned.words + t, pinned.words + 3);
@@ -231,7 +232,7 @@ TEST_CASE("what capture forbids") {
   CHECK(out.host()[0] == -1);
 }
 
-__global__ void sum_reciprocals(float* out) { atomicAdd(out, 1.0f / (1 + blockIdx.x * blockDim.x + threadIdx.x)); }
+__global__ void sum_reciprocals(float* out) { atomicAdd(out, 1.0f / float(1 + blockIdx.x * blockDim.x + threadIdx.x)); }
 
 TEST_CASE("float atomics differ from launch to launch") {
   std::set<float> sums;
@@ -324,7 +325,7 @@ __global__ void copy_every(int stride, const float4* in, float4* out) { out[thre
 TEST_CASE("a request counts each sector that it touches once") {
   const Buffer<float4> in(128), out(64);
   // Each of two warps stores to 16 sectors, and loads from 1, 16 or 32.
-  for (const auto [stride, expected] : {std::pair{0, 34}, {1, 64}, {2, 96}}) {
+  for (const auto& [stride, expected] : {std::pair{0, 34}, {1, 64}, {2, 96}}) {
     OK(cudaDeviceSynchronize());
     take_counters();
     copy_every<<<1, 64>>>(stride, in.data(), out.data());

@@ -34,9 +34,9 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ bool last;
   Summary mine{};
   const auto add = [&](float x) { mine = Merge{}(mine, isfinite(x) ? Summary{x * x, fabsf(x), 0} : Summary{0, 0, 1}); };
-  for (int t = blockIdx.x; t < kTensors; t += gridDim.x) {
+  for (int t = int(blockIdx.x); t < kTensors; t += int(gridDim.x)) {
     const int packs = table.size[t] / 8;
-    for (int i = threadIdx.x; i < packs; i += kThreads) {
+    for (int i = int(threadIdx.x); i < packs; i += kThreads) {
       const uint4 pack = __ldcs(reinterpret_cast<const uint4*>(table.data[t]) + i);
       for (u32 word : {pack.x, pack.y, pack.z, pack.w}) {
         const float2 pair = __half22float2(bits_as<__half2>(word));
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
         add(pair.y);
       }
     }
-    if (const int i = packs * 8 + threadIdx.x; i < table.size[t]) add(table.data[t][i]);
+    if (const int i = packs * 8 + int(threadIdx.x); i < table.size[t]) add(table.data[t][i]);
   }
   mine = Reduce(scratch).Reduce(mine, Merge{});
   if (threadIdx.x == 0) {
@@ -67,7 +67,7 @@ TEST_CASE("multi-tensor norm, amax and finiteness in one launch") {
   for (int t = 0; t < kTensors; ++t) {
     std::vector<__half> values(t % 100 ? 1 + random() % 70 : 5003);
     for (__half& value : values) {
-      const float x = random() % 5000 ? (int(random() % 2001) - 1000) / 16.0f : random() % 2 ? NAN : -INFINITY;
+      const float x = random() % 5000 ? float(int(random() % 2001) - 1000) / 16.0f : random() % 2 ? NAN : -INFINITY;
       value = x;
       if (!std::isfinite(x))
         ++expected.nonfinite;
@@ -75,7 +75,7 @@ TEST_CASE("multi-tensor norm, amax and finiteness in one launch") {
         expected.squares += x * x, expected.amax = std::max(expected.amax, std::abs(x));
     }
     table.data[t] = tensors.emplace_back(values).data();
-    table.size[t] = values.size();
+    table.size[t] = int(values.size());
     packed_bytes += values.size() / 8 * 16;
   }
   REQUIRE(expected.nonfinite > 0);
@@ -104,8 +104,8 @@ __global__ void advance(AdamState* state) { ++state->step; }
 
 __global__ void adam(float* weights, float* mean, float* variance, const __half* gradients, __nv_bfloat16* model,
                      int count, const AdamState* state, float rate) {
-  const float first = 1 - powf(0.9f, state->step), second = 1 - pow(0.999, double(state->step));
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+  const float first = 1 - powf(0.9f, float(state->step)), second = float(1 - pow(0.999, double(state->step)));
+  for (int i = int(blockIdx.x * blockDim.x + threadIdx.x); i < count; i += int(gridDim.x * blockDim.x)) {
     const float g = float(gradients[i]) * state->inverse_scale;
     mean[i] = 0.9f * mean[i] + 0.1f * g;
     variance[i] = 0.999f * variance[i] + 0.001f * g * g;

@@ -51,17 +51,17 @@ int device_attribute(cudaDeviceAttr attribute) {
     case cudaDevAttrMaxGridDimX: return p.maxGridSize[0];
     case cudaDevAttrMaxGridDimY: return p.maxGridSize[1];
     case cudaDevAttrMaxGridDimZ: return p.maxGridSize[2];
-    case cudaDevAttrMaxSharedMemoryPerBlock: return p.sharedMemPerBlock;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return p.sharedMemPerBlockOptin;
-    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return p.sharedMemPerMultiprocessor;
-    case cudaDevAttrReservedSharedMemoryPerBlock: return p.reservedSharedMemPerBlock;
+    case cudaDevAttrMaxSharedMemoryPerBlock: return int(p.sharedMemPerBlock);
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return int(p.sharedMemPerBlockOptin);
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return int(p.sharedMemPerMultiprocessor);
+    case cudaDevAttrReservedSharedMemoryPerBlock: return int(p.reservedSharedMemPerBlock);
     case cudaDevAttrMaxRegistersPerBlock: return p.regsPerBlock;
     case cudaDevAttrMaxRegistersPerMultiprocessor: return p.regsPerMultiprocessor;
-    case cudaDevAttrTotalConstantMemory: return p.totalConstMem;
+    case cudaDevAttrTotalConstantMemory: return int(p.totalConstMem);
     case cudaDevAttrL2CacheSize: return p.l2CacheSize;
     case cudaDevAttrGlobalMemoryBusWidth: return p.memoryBusWidth;
-    case cudaDevAttrMaxPitch: return p.memPitch;
-    case cudaDevAttrTextureAlignment: return p.textureAlignment;
+    case cudaDevAttrMaxPitch: return int(p.memPitch);
+    case cudaDevAttrTextureAlignment: return int(p.textureAlignment);
     case cudaDevAttrClockRate:
     case cudaDevAttrMemoryClockRate: return 1'000'000;  // kHz; made up
     case cudaDevAttrCanMapHostMemory:

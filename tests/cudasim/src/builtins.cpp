@@ -31,7 +31,7 @@ struct Caller {
   std::string string_at(u64 address) const {
     if (!address) return "(null)";
     std::string result;
-    while (const char c = read(address++, 1)) result += c;
+    while (const char c = char(read(address++, 1))) result += c;
     return result;
   }
 };

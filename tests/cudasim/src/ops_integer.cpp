@@ -49,7 +49,7 @@ u64 reverse_bits(u64 a, int width) {
 }
 
 u64 find_leading_bit(const Modifiers& m, u64 a) {
-  const int position = std::bit_width((a & m.sign ? ~a : a) & m.mask) - 1;
+  const int position = int(std::bit_width((a & m.sign ? ~a : a) & m.mask)) - 1;
   return m.mode && position >= 0 ? m.type.bits - 1 - position : position;
 }
 

@@ -102,7 +102,7 @@ void atomic(Warp& warp, const Instr& in, Mask active) {
   ++warp.polls;
   if (in.publishes) warp.block->fence();
   warp.grid->counters.atomics += std::popcount(active);
-  const int first = random_below(kLanes);  // the order among lanes is unspecified too
+  const int first = int(random_below(kLanes));  // the order among lanes is unspecified too
   for (int step : Lanes{std::rotr(active, first)}) {
     const int lane = (first + step) % kLanes;
     const u64 address = operand_address(warp, in, lane);

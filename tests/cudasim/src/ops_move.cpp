@@ -165,9 +165,9 @@ u64 (*special_register(std::string_view name))(const Warp&, int lane) {
   if (name == spelling)        \
   return []([[maybe_unused]] const Warp& w, [[maybe_unused]] int lane) -> u64 { return __VA_ARGS__; }
 #define SPECIAL_XYZ(spelling, dim) \
-  SPECIAL(spelling ".x", dim.x);   \
-  SPECIAL(spelling ".y", dim.y);   \
-  SPECIAL(spelling ".z", dim.z)
+  SPECIAL(spelling ".x", (dim).x); \
+  SPECIAL(spelling ".y", (dim).y); \
+  SPECIAL(spelling ".z", (dim).z)
   SPECIAL_XYZ("%tid", w.grid->launch.block.position(w.thread(lane)));
   SPECIAL_XYZ("%ntid", w.grid->launch.block);
   SPECIAL_XYZ("%ctaid", w.block->index);

@@ -81,7 +81,7 @@ class Parser {
     }
   }
 
-  char peek(size_t ahead = 0) const { return at_ + ahead < source_.size() ? source_[at_ + ahead] : 0; }
+  char peek(size_t ahead = 0) const { return at_ + ahead < source_.size() ? source_[at_ + ahead] : '\0'; }
   bool at_directive() const { return token_.starts_with('.'); }
 
   [[noreturn]] void unexpected() const {
@@ -119,7 +119,7 @@ class Parser {
   Operand literal() {
     Operand result;
     const bool negative = accept("-");
-    const char radix = token_.size() > 2 && token_[0] == '0' ? std::tolower(token_[1]) : 0;
+    const char radix = token_.size() > 2 && token_[0] == '0' ? char(std::tolower(token_[1])) : '\0';
     if (radix == 'f' || radix == 'd') {
       result.kind = radix == 'f' ? Operand::Single : Operand::Double;
       result.value = std::strtoull(next().data() + 2, nullptr, 16);

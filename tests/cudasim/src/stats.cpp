@@ -22,7 +22,7 @@ void print_device_work(const Counters& c) {
       stderr,
       "    global read %lu B, written %lu B, in sectors %lu B, 16-byte share %.1f%%, local %lu B, atomics %lu, "
       "thread-instructions %lu\n",
-      c.read, c.written, 32 * c.sectors, moved ? 100.0 * c.wide / moved : 0.0, c.local_bytes, c.atomics,
+      c.read, c.written, 32 * c.sectors, moved ? 100.0 * double(c.wide) / double(moved) : 0.0, c.local_bytes, c.atomics,
       c.instructions);
 }
 
