@@ -80,7 +80,8 @@ TEST_CASE("an aborted collective leaves no finite verdict, directly or in a repl
   };
   const auto good_then_aborted = [&](const auto& run) {
     // All of it is lost, the start of the first record, or the end of the second.
-    for (const auto& [first, end, rank] : {std::array{0, 1000, 0}, {0, 40, 0}, {200, 1000, 1}}) {
+    const int losses[][3] = {{0, 1000, 0}, {0, 40, 0}, {200, 1000, 1}};
+    for (const auto& [first, end, rank] : losses) {
       gradient.write({8});
       lost.write({0, 0});
       run();
