@@ -10,6 +10,7 @@
 #include <halfamp/module/mode_guard.hpp>
 #include <halfamp/module/replace.hpp>
 #include <halfamp/module/walk.hpp>
+#include <halfamp/ops/accumulate.hpp>
 #include <halfamp/ops/cast.hpp>
 #include <halfamp/ops/inspect.hpp>
 #include <halfamp/optim/adamw.hpp>

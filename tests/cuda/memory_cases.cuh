@@ -39,8 +39,9 @@ TEST_CASE("host memory is refused before any launch") {
   CHECK_REFUSED("follows no check", scaler.update());
 }
 
-TEST_CASE_TEMPLATE("a check of GPT-2's tensors is one launch of wide reads" * doctest::skip(!test::simulated), T, float,
-                   halfamp::float16, halfamp::bfloat16) {
+TEST_CASE_TEMPLATE("a check of GPT-2's tensors is one launch that reads each sector once" *
+                       doctest::skip(!test::simulated),
+                   T, float, halfamp::float16, halfamp::bfloat16) {
   std::vector<test::buffer<T>> tensors;
   halfamp::tensor_list list;
   double bytes = 0;
@@ -60,7 +61,7 @@ TEST_CASE_TEMPLATE("a check of GPT-2's tensors is one launch of wide reads" * do
   }
   const auto moved = static_cast<double>(check.read + check.written);
   CHECK_LE(moved, 1.05 * bytes);
-  CHECK_GE(static_cast<double>(check.wide), 0.9 * moved);
+  CHECK_LE(32 * static_cast<double>(check.sectors), 1.25 * moved);
 }
 
 TEST_CASE("a tensor of more than 2^32 elements is read to its end" * doctest::skip(test::simulated)) {

@@ -16,7 +16,7 @@ TEST_CASE("delayed quantizing is one launch, 3 bytes an element and no wait" * d
   const auto counts = test::count([&] { scaler.quantize(source.data(), target.data(), count); });
   CHECK_EQ(counts.launches, 1);
   CHECK_EQ(counts.waits + counts.copies + counts.memsets + counts.allocations + counts.local_bytes, 0);
-  CHECK_EQ(counts.wide, 3 * count);
+  CHECK_LE(32 * counts.sectors, 33 * count / 10);
   CHECK_LT(counts.read + counts.written, 3 * count + 512);
 }
 

@@ -92,6 +92,16 @@ TEST_CASE_TEMPLATE("dequantizing multiplies every pattern by the inverse scale",
   }
 }
 
+TEST_CASE("a value that FP8 has rounded past the largest of its type comes back as that largest") {
+  const auto exec = test::make_executor();
+  const test::buffer<halfamp::float16> values{63488, -63488};
+  const auto narrow = test::zeros<test::e4m3>(2);
+  const auto result = halfamp::quantize(exec, values.data(), narrow.data(), 2, {.power_of_two = true}).get();
+  const test::buffer<float> inverse{result.inverse_scale};
+  halfamp::dequantize(exec, narrow.data(), values.data(), 2, inverse.data());
+  CHECK_EQ(values.values(), std::vector<double>{65504, -65504});
+}
+
 TEST_CASE("quantizing takes an empty tensor, and refuses bad memory") {
   const auto exec = test::make_executor();
   const test::buffer<float> wide{1, 2}, one{1};

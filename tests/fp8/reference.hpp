@@ -31,6 +31,17 @@ Fp8 to_fp8(float value) {
 #endif
 }
 
+/// A value that overflows only because FP8 rounded it up comes back as the largest of its type.
+template <class To, class Fp8>
+To from_fp8(const Fp8& value, double factor) {
+  const To plain = convert<To>(product(value, factor));
+  const To largest = from_bits<To>(bits_of(plain) - 1);
+  if (is_finite(plain) || is_nan(plain)) return plain;
+  const double half_a_step = std::is_same_v<Fp8, e4m3> ? 1.0 / 16 : 1.0 / 8;
+  const double least = convert<double>(value) * factor / (1 + half_a_step);
+  return is_finite(value) && std::fabs(least) <= std::fabs(convert<double>(largest)) ? largest : plain;
+}
+
 template <class To, class From>
 std::vector<To> scaled(const std::vector<From>& values, double factor) {
   std::vector<To> result;
@@ -39,7 +50,7 @@ std::vector<To> scaled(const std::vector<From>& values, double factor) {
     if constexpr (sizeof(To) == 1) {
       result.push_back(to_fp8<To>(product(value, factor)));
     } else {
-      result.push_back(convert<To>(product(value, factor)));
+      result.push_back(from_fp8<To>(value, factor));
     }
   }
   return result;

@@ -60,8 +60,7 @@ TEST_CASE("state whose size is a whole number of the device's pages takes no pag
   for (const auto& view : adamw.state_views()) CHECK_EQ(reinterpret_cast<std::uintptr_t>(view.data) % 256, 0);
 }
 
-TEST_CASE("a step on GPT-2's tensors is three launches and 30 wide bytes a parameter" *
-          doctest::skip(!test::simulated)) {
+TEST_CASE("a step on GPT-2's tensors is three launches and 30 bytes a parameter" * doctest::skip(!test::simulated)) {
   // The tensors are views into flat buffers, with a gap of one element that puts them at every alignment.
   const auto sizes = test::gpt2_sizes(32, 2000, 64);
   std::size_t count = 0;
@@ -87,7 +86,8 @@ TEST_CASE("a step on GPT-2's tensors is three launches and 30 wide bytes a param
     const auto moved = static_cast<double>(counts.read + counts.written);
     CHECK_GE(moved, bytes_each * static_cast<double>(count));
     CHECK_LE(moved, 1.05 * bytes_each * static_cast<double>(count));
-    CHECK_GE(static_cast<double>(counts.wide), 0.9 * moved);
+    CHECK_LE(32 * static_cast<double>(counts.sectors), 1.25 * moved);
+    CHECK_LE(counts.runtime_calls, 15);
     const halfamp::float16 bad{test::infinity};
     test::copy(gradients.data() + 1, &bad, sizeof bad);
   }

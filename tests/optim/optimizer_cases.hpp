@@ -80,12 +80,12 @@ TEST_CASE("a verdict on other gradients draws one warning") {
   halfamp::sgd sgd{exec};
   const test::buffer<float> a{1}, b{1}, flat{1, 2}, of_b{3};
   sgd.add(a.data(), flat.data() + 1, 1);
-  const auto verdict = halfamp::loss_scaler{exec}.check(test::list_of(flat));
-  sgd.step(verdict);
+  const auto verdict = [&] { return halfamp::loss_scaler{exec}.check(test::list_of(flat)); };
+  sgd.step(verdict());
   CHECK(warnings.empty());
   sgd.add(b, of_b, "forgotten");
-  sgd.step(verdict);
-  sgd.step(verdict);
+  sgd.step(verdict());
+  sgd.step(verdict());
   halfamp::set_warning_handler(before);
   REQUIRE_EQ(warnings.size(), 1);
   CHECK_NE(warnings[0].find("'forgotten'"), std::string::npos);

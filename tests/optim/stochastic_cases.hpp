@@ -56,14 +56,14 @@ TEST_CASE("the random bits follow the seed and the step, and are the same on eve
   CHECK_NE(test::first_difference(base, test::rounded(halves, {.seed = 2, .step = 2, .tensor = 3})), -1);
   CHECK_NE(test::first_difference(base, test::rounded(halves, {.seed = 1, .step = 3, .tensor = 3})), -1);
 
-  const auto key = halfamp::detail::random_key::of_step(1, 2).of_tensor(3);
-  std::vector<double> one_by_one;
-  for (std::uint32_t i = 0; i < halves.size(); ++i) {
-    float value = halves[i];
-    halfamp::detail::round_register<halfamp::detail::scalar_isa<float>>(value, key, i);
-    one_by_one.push_back(value);
+  // Which elements rounded away from zero, as the first release gave it.
+  std::uint64_t first = 0, last = 0;
+  for (std::size_t i = 0; i < 64; ++i) {
+    first |= std::uint64_t{base[i] != -1} << i;
+    last |= std::uint64_t{base[936 + i] != -1} << i;
   }
-  CHECK_EQ(test::first_difference(base, one_by_one), -1);
+  CHECK_EQ(first, 0x31af76e77110071e);
+  CHECK_EQ(last, 0x1cf34f4c0cab60f4);
 }
 
 TEST_CASE("stochastic rounding keeps exact values, infinities and NaNs") {

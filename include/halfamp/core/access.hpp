@@ -14,6 +14,12 @@ struct access {
     return object.inside();
   }
 
+  /// A class whose private side may be changed from outside also has `edit()`.
+  template <class T>
+  static auto edit(T& object) -> decltype(object.edit()) {
+    return object.edit();
+  }
+
   template <class T, class... Arguments>
   static T make(Arguments&&... arguments) {
     return T(std::forward<Arguments>(arguments)...);

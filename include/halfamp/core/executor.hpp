@@ -1,8 +1,8 @@
-// What algorithms may ask of an executor. docs/architecture.md describes the functors that they give it.
+// What algorithms may ask of an executor. engine/contract.hpp describes the functors that they give it.
 #pragma once
 
 #include <halfamp/core/pending.hpp>
-#include <halfamp/core/tensor_view.hpp>
+#include <halfamp/core/tensor_list.hpp>
 
 #include <concepts>
 

@@ -1,7 +1,7 @@
 // An executor's memory, and the small slots in it that hold results and state.
 #pragma once
 
-#include <halfamp/core/config.hpp>
+#include <halfamp/core/check_log.hpp>
 
 #include <algorithm>
 #include <atomic>
@@ -34,8 +34,9 @@ class memory_space {
   /// Copies from the host, after the work so far. It may wait, and is not for a stream that is being captured.
   virtual void write(void* to, const void* host, std::size_t bytes) = 0;
 
-  /// Sets bytes to zero, after the work so far. Does not wait.
-  virtual void zero(void* to, std::size_t bytes) = 0;
+  /// Sets bytes, after the work so far. Does not wait.
+  virtual void fill(void* to, std::uint8_t value, std::size_t bytes) = 0;
+  void zero(void* to, std::size_t bytes) { fill(to, 0, bytes); }
 
   /// Whether work is being recorded into a graph instead of run.
   virtual bool capturing() = 0;
@@ -52,12 +53,14 @@ class memory_space {
     return exchange_allocations_.back().get();
   }
 
+  check_log checks;
+
  protected:
   /// Adds slots in one allocation, so that later calls need none.
   void add_slots(std::size_t count) {
     free_.reserve(slots_ + count);  // giving a slot back must not throw
-    blocks_.push_back(allocate(count * slot_bytes));
-    for (std::size_t i = count; i-- > 0;) free_.push_back(blocks_.back().get() + i * slot_bytes);
+    slot_allocations_.push_back(allocate(count * slot_bytes));
+    for (std::size_t i = count; i-- > 0;) free_.push_back(slot_allocations_.back().get() + i * slot_bytes);
     slots_ += count;
   }
 
@@ -82,7 +85,7 @@ class memory_space {
   }
 
   std::mutex mutex_;  // a result may end its life on another thread
-  std::vector<std::shared_ptr<std::byte>> blocks_;
+  std::vector<std::shared_ptr<std::byte>> slot_allocations_;
   std::vector<void*> free_;
   std::size_t slots_ = 0;
   /// The last one is in use. A captured graph may still use the others.
@@ -102,8 +105,6 @@ class call_scope {
  private:
   memory_space& space_;
 };
-
-struct list_contents;
 
 /// A few bytes of an executor's memory. They are reused after it, unless a captured graph may still use them.
 class slot {
@@ -134,8 +135,8 @@ class slot {
 
   [[nodiscard]] const memory_space& space() const { return *space_; }
 
-  /// For a verdict, the tensors that it was made from.
-  std::shared_ptr<list_contents> subject;
+  /// For a verdict.
+  verdict_origin origin;
 
  private:
   std::shared_ptr<memory_space> space_;

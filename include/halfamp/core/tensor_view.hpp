@@ -30,6 +30,10 @@ inline bool overlap(const tensor_view& a, const tensor_view& b) {
   return a.count != 0 && b.count != 0 && begin_of(a) < end_of(b) && begin_of(b) < end_of(a);
 }
 
+inline bool is_same_range(const tensor_view& a, const tensor_view& b) {
+  return a.data == b.data && a.count == b.count && a.type == b.type;
+}
+
 /// As in "'fc1.weight' (512 float16 at 0x7f00)".
 inline std::string describe(const tensor_view& view) {
   const std::string name = view.name.empty() ? "an unnamed tensor" : concat('\'', view.name, '\'');

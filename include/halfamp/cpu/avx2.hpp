@@ -28,9 +28,22 @@ struct avx2_isa {
   HALFAMP_DETAIL_AVX2 static void add(reals& a, const reals& b) { settle(a, a + b); }
   HALFAMP_DETAIL_AVX2 static void mul(reals& a, const reals& b) { settle(a, a * b); }
   HALFAMP_DETAIL_AVX2 static void sub(reals& a, const reals& b) { settle(a, a - b); }
-  // Spelled out, because -ffast-math would put estimates in their place.
-  HALFAMP_DETAIL_AVX2 static void div(reals& a, const reals& b) { asm("vdivps %2, %1, %0" : "=x"(a) : "x"(a), "x"(b)); }
-  HALFAMP_DETAIL_AVX2 static void sqrt(reals& a) { asm("vsqrtps %1, %0" : "=x"(a) : "x"(a)); }
+  // Spelled out, because -ffast-math would put estimates in their place, or take no value for a NaN. The braces hold
+  // AT&T's order of operands and Intel's, for -masm=intel.
+  HALFAMP_DETAIL_AVX2 static void div(reals& a, const reals& b) {
+    asm("vdivps {%2, %1, %0|%0, %1, %2}" : "=x"(a) : "x"(a), "x"(b));
+  }
+  HALFAMP_DETAIL_AVX2 static void sqrt(reals& a) { asm("vsqrtps {%1, %0|%0, %1}" : "=x"(a) : "x"(a)); }
+  HALFAMP_DETAIL_AVX2 static void clamp(reals& x, float limit) {
+    asm("vminps {%2, %1, %0|%0, %1, %2}" : "=x"(x) : "x"(_mm256_set1_ps(limit)), "x"(x));
+    asm("vmaxps {%2, %1, %0|%0, %1, %2}" : "=x"(x) : "x"(_mm256_set1_ps(-limit)), "x"(x));
+  }
+  HALFAMP_DETAIL_AVX2 static void less(words& out, const reals& a, const reals& b) {
+    asm("vcmpltps {%2, %1, %0|%0, %1, %2}" : "=x"(out) : "x"(a), "x"(b));
+  }
+  HALFAMP_DETAIL_AVX2 static void equal(words& out, const reals& a, const reals& b) {
+    asm("vcmpeqps {%2, %1, %0|%0, %1, %2}" : "=x"(out) : "x"(a), "x"(b));
+  }
   HALFAMP_DETAIL_AVX2 static void mul_add(reals& c, const reals& a, const reals& b) {
     settle(c, _mm256_fmadd_ps(a, b, c));
   }
@@ -57,6 +70,9 @@ struct avx2_isa {
     long long bytes = 0;
     __builtin_memcpy(&bytes, from, sizeof bytes);
     out = (halves)_mm_cvtepu8_epi16(_mm_cvtsi64_si128(bytes));
+  }
+  HALFAMP_DETAIL_AVX2 static void load_bytes(words& out, const std::uint8_t* from) {
+    out = (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
   }
   HALFAMP_DETAIL_AVX2 static void widen(words& out, const halves& x) { out = (words)_mm256_cvtepu16_epi32((__m128i)x); }
   HALFAMP_DETAIL_AVX2 static void narrow(halves& out, const words& x) {

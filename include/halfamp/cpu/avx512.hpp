@@ -14,6 +14,8 @@ struct avx512_isa {
   using reals = float __attribute__((vector_size(64)));
   using words = std::uint32_t __attribute__((vector_size(64)));
   using halves = std::uint16_t __attribute__((vector_size(32)));
+  /// For blocks that are shorter than a pack.
+  using narrower = avx2_isa;
 
   // Intrinsics come in their masked forms: the plain ones make g++ 12 warn of an uninitialised value in its header.
   static constexpr __mmask16 all = 0xffff;
@@ -27,11 +29,25 @@ struct avx512_isa {
   HALFAMP_DETAIL_AVX512 static void add(reals& a, const reals& b) { settle(a, a + b); }
   HALFAMP_DETAIL_AVX512 static void mul(reals& a, const reals& b) { settle(a, a * b); }
   HALFAMP_DETAIL_AVX512 static void sub(reals& a, const reals& b) { settle(a, a - b); }
-  // Spelled out, because -ffast-math would put estimates in their place.
+  // Spelled out, as for AVX2.
   HALFAMP_DETAIL_AVX512 static void div(reals& a, const reals& b) {
-    asm("vdivps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    asm("vdivps {%2, %1, %0|%0, %1, %2}" : "=v"(a) : "v"(a), "v"(b));
   }
-  HALFAMP_DETAIL_AVX512 static void sqrt(reals& a) { asm("vsqrtps %1, %0" : "=v"(a) : "v"(a)); }
+  HALFAMP_DETAIL_AVX512 static void sqrt(reals& a) { asm("vsqrtps {%1, %0|%0, %1}" : "=v"(a) : "v"(a)); }
+  HALFAMP_DETAIL_AVX512 static void clamp(reals& x, float limit) {
+    asm("vminps {%2, %1, %0|%0, %1, %2}" : "=v"(x) : "v"(_mm512_set1_ps(limit)), "v"(x));
+    asm("vmaxps {%2, %1, %0|%0, %1, %2}" : "=v"(x) : "v"(_mm512_set1_ps(-limit)), "v"(x));
+  }
+  HALFAMP_DETAIL_AVX512 static void less(words& out, const reals& a, const reals& b) {
+    __mmask16 lanes_set;
+    asm("vcmpltps {%2, %1, %0|%0, %1, %2}" : "=k"(lanes_set) : "v"(a), "v"(b));
+    out = (words)_mm512_movm_epi32(lanes_set);
+  }
+  HALFAMP_DETAIL_AVX512 static void equal(words& out, const reals& a, const reals& b) {
+    __mmask16 lanes_set;
+    asm("vcmpeqps {%2, %1, %0|%0, %1, %2}" : "=k"(lanes_set) : "v"(a), "v"(b));
+    out = (words)_mm512_movm_epi32(lanes_set);
+  }
   HALFAMP_DETAIL_AVX512 static void mul_add(reals& c, const reals& a, const reals& b) {
     settle(c, _mm512_fmadd_ps(a, b, c));
   }
@@ -58,6 +74,9 @@ struct avx512_isa {
     __m128i bytes;
     __builtin_memcpy(&bytes, from, sizeof bytes);
     out = (halves)_mm256_cvtepu8_epi16(bytes);
+  }
+  HALFAMP_DETAIL_AVX512 static void load_bytes(words& out, const std::uint8_t* from) {
+    out = (words)_mm512_maskz_cvtepu8_epi32(all, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
   }
   HALFAMP_DETAIL_AVX512 static void widen(words& out, const halves& x) {
     out = (words)_mm512_maskz_cvtepu16_epi32(all, (__m256i)x);

@@ -6,7 +6,7 @@
 namespace halfamp::detail {
 
 /// The partial result of a functor that makes a histogram of each row. The functor's maker calls `prepare`, and the
-/// functor calls `flush` on each run that `is_last`.
+/// functor calls `flush` when it leaves a row.
 template <int Bins>
 class bin_counter<cpu_engine, Bins> : public no_result {
  public:

@@ -1,4 +1,4 @@
-// Runs functors on OpenMP threads. The rows are cut into fixed chunks whose results are combined in order, so the
+// Runs functors on the CPU's threads. The rows are cut into fixed chunks whose results are combined in order, so the
 // number of threads never changes a bit.
 #pragma once
 
@@ -6,6 +6,7 @@
 #include <halfamp/core/tensor_list.hpp>
 #include <halfamp/cpu/float_mode.hpp>
 #include <halfamp/cpu/kernel.hpp>
+#include <halfamp/cpu/threads.hpp>
 
 #include <algorithm>
 #include <new>
@@ -13,9 +14,54 @@
 
 namespace halfamp::detail {
 
+/// Long enough for the hardware's prefetcher, and short enough to share a small model among threads.
+inline constexpr std::uint64_t chunk_elements = 1 << 17;
+
+/// A functor at work on a list of rows.
+template <class Functor>
+struct cpu_pass {
+  using partial = typename Functor::partial;
+
+  std::span<const row_for<Functor>> rows;
+  const Functor& functor;
+  const kernel_for<Functor>* kernels;
+  /// Room for each chunk's result, or null if none is wanted.
+  std::byte* results = nullptr;
+
+  /// The kernels are called through pointers, so none of their arithmetic moves ahead of the change of mode.
+  [[nodiscard]] partial run_chunk(std::size_t chunk) const {
+    const float_mode<flushes_subnormals<Functor>> mode;
+    const std::uint64_t begin = chunk * chunk_elements, end = begin + chunk_elements;
+    partial total{};
+    auto at = std::partition_point(rows.begin(), rows.end(), [&](const auto& r) { return r.start + r.count <= begin; });
+    for (; at != rows.end() && at->start < end; ++at) {
+      if (at->count == 0) continue;
+      const std::uint64_t first = std::max(begin, at->start) - at->start;
+      kernels[at->kind]({&functor, &at->settings, &total}, at->data, at->index, first,
+                        std::min(at->count, end - at->start) - first);
+      if constexpr (leaves_rows<Functor>) functor.leave_row(at->index, total);
+    }
+    return total;
+  }
+
+  static void work(const void* context, std::size_t chunk) {
+    const auto& pass = *static_cast<const cpu_pass*>(context);
+    const partial result = pass.run_chunk(chunk);
+    if (pass.results != nullptr) std::memcpy(pass.results + chunk * sizeof result, &result, sizeof result);
+  }
+};
+
 class cpu_engine final : public memory_space {
+  const thread_team* team_;
+
  public:
-  cpu_engine(int thread_count, instruction_set chosen) : threads(thread_count), set(chosen) {}
+  /// 0 threads stand for OpenMP's default.
+  cpu_engine(int wanted_threads, instruction_set chosen)
+      : team_(program_team.load()),
+        threads(team_ == nullptr      ? 1
+                : wanted_threads == 0 ? team_->default_size()
+                                      : wanted_threads),
+        set(chosen) {}
 
   const int threads;
   const instruction_set set;
@@ -23,18 +69,19 @@ class cpu_engine final : public memory_space {
   std::shared_ptr<std::byte> allocate(std::size_t bytes) override {
     static constexpr std::align_val_t alignment{256};
     return {static_cast<std::byte*>(::operator new(bytes, alignment)),
-            [](std::byte* block) { ::operator delete(block, alignment); }};
+            [](std::byte* allocation) { ::operator delete(allocation, alignment); }};
   }
 
-  /// Allocators start large blocks at one place in a page, where they would compete for the same cache sets.
+  /// Allocators start large arrays at one place in a page, where they would compete for the same cache sets.
   [[nodiscard]] bool wants_stagger() const override { return true; }
 
   void read(void* host, const void* from, std::size_t bytes) override { std::memcpy(host, from, bytes); }
   void write(void* to, const void* host, std::size_t bytes) override { std::memcpy(to, host, bytes); }
-  void zero(void* to, std::size_t bytes) override { std::memset(to, 0, bytes); }
+  void fill(void* to, std::uint8_t value, std::size_t bytes) override { std::memset(to, value, bytes); }
   bool capturing() override { return false; }
   void require_reachable(const void*, std::size_t, const auto&) {}
   void require_reachable(const tensor_list&) {}
+  void accept_as_reachable(const tensor_list&) {}
 
   template <class Action>
   void once(const Action& action) {
@@ -49,72 +96,59 @@ class cpu_engine final : public memory_space {
     });
   }
 
-  template <class Row, std::size_t Extent, class Make, class Finish>
+  template <class Row, std::size_t Extent, functor_maker Make, finisher_of<Make> Finish>
   void reduce(std::span<const Row, Extent> rows, const Make& make, const Finish& finish) {
-    once([&] { finish(total_of(std::span<const Row>{rows}, make())); });
+    once([&] {
+      const auto total = total_of<made_by<Make>>(rows, make());
+      if constexpr (ends_rows<Finish>)
+        for (const Row& done : rows) finish.end_row(done.settings);
+      finish(total);
+    });
   }
 
-  template <class Row, std::size_t Extent, class Make>
+  template <class Row, std::size_t Extent, functor_maker Make>
   void map(std::span<const Row, Extent> rows, const Make& make) {
-    reduce(rows, make, [](no_result) {});
+    reduce(rows, make, no_finish{});
   }
 
  private:
-  /// Long enough for the hardware's prefetcher, and short enough to share a small model among threads.
-  static constexpr std::uint64_t chunk_elements = 1 << 17;
-
   /// A call that is not inlined, so that none of its arithmetic moves ahead of a change of floating-point mode.
   template <class Action>
   __attribute__((noinline)) static void call_apart(const Action& action) {
     action();
   }
 
+  /// A pass with no result allocates nothing, so it cannot fail.
   template <class Functor>
   typename Functor::partial total_of(std::span<const row_for<Functor>> rows, const Functor& functor) {
     using partial = typename Functor::partial;
     if (rows.empty() || is_idle(functor)) return {};
-    const cpu_kernel<Functor>* kernels = kernels_for<Functor>(set);
-    const std::size_t chunks = (next_start(rows.back()) + chunk_elements - 1) / chunk_elements;
-    if (chunks == 1) return run_chunk(rows, 0, functor, kernels);
-
-    if (partials_.size() < chunks * sizeof(partial)) partials_.resize(chunks * sizeof(partial));
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads) if (threads > 1)
-#endif
-    {
-      const default_float_mode mode;
-#ifdef _OPENMP
-#pragma omp for schedule(guided) nowait
-#endif
-      for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
-        const partial result = run_chunk(rows, chunk, functor, kernels);
-        std::memcpy(&partials_[chunk * sizeof result], &result, sizeof result);
-      }
-    }
+    cpu_pass<Functor> pass{rows, functor, kernels_for<Functor>(set)};
+    const std::size_t chunks = (rows.back().start + rows.back().count + chunk_elements - 1) / chunk_elements;
+    if (chunks <= 1) return pass.run_chunk(0);
 
     partial total{};
-    for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
-      partial result;
-      std::memcpy(&result, &partials_[chunk * sizeof result], sizeof result);
-      total.merge(result);
+    if constexpr (std::is_base_of_v<no_result, partial>) {
+      share(chunks, pass.work, &pass);
+    } else {
+      if (results_.size() < chunks * sizeof total) results_ = std::vector<std::byte>(chunks * sizeof total);
+      pass.results = results_.data();
+      share(chunks, pass.work, &pass);
+      for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
+        partial result;
+        std::memcpy(&result, pass.results + chunk * sizeof result, sizeof result);
+        total.merge(result);
+      }
     }
     return total;
   }
 
-  template <class Functor>
-  static typename Functor::partial run_chunk(std::span<const row_for<Functor>> rows, std::size_t chunk,
-                                             const Functor& functor, const cpu_kernel<Functor>* kernels) {
-    const std::uint64_t begin = chunk * chunk_elements, end = begin + chunk_elements;
-    typename Functor::partial total{};
-    auto at = std::partition_point(rows.begin(), rows.end(), [&](const auto& r) { return r.start + r.count <= begin; });
-    for (; at != rows.end() && at->start < end; ++at) {
-      const std::uint64_t first = std::max(begin, at->start) - at->start;
-      kernels[at->kind](functor, *at, first, std::min(at->count, end - at->start) - first, total);
-    }
-    return total;
+  void share(std::size_t count, void (*work)(const void*, std::size_t), const void* context) const {
+    if (threads > 1) return team_->share(threads, count, work, context);
+    for (std::size_t i = 0; i < count; ++i) work(context, i);
   }
 
-  std::vector<std::byte> partials_;
+  std::vector<std::byte> results_;
 };
 
 }  // namespace halfamp::detail

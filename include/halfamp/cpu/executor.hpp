@@ -4,10 +4,6 @@
 #include <halfamp/core/executor.hpp>
 #include <halfamp/cpu/engine.hpp>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 namespace halfamp {
 
 /// Runs kernels on the CPU, and has finished when a call returns. Results do not depend on the number of threads.
@@ -17,8 +13,8 @@ class cpu_executor {
   /// OpenMP's default number of threads, and the fastest instruction set that the machine has.
   cpu_executor() : cpu_executor(0) {}
 
-  /// `threads` is from 1 to 4096, or 0 for OpenMP's default. Without OpenMP there is one thread whatever it says.
-  /// An instruction set that the machine lacks is refused.
+  /// `threads` is from 1 to 4096, or 0 for OpenMP's default. If no file of the program that includes halfamp is
+  /// built with OpenMP, there is one thread whatever it says. An instruction set that the machine lacks is refused.
   template <std::integral Count>
   explicit cpu_executor(Count threads, instruction_set set = detail::best_instruction_set()) {
     if (std::cmp_less(threads, 0) || std::cmp_greater(threads, 4096))
@@ -26,12 +22,7 @@ class cpu_executor {
     if (!is_supported(set))
       detail::fail("this machine cannot run the instruction set ", name_of(set), ": leave it out to get ",
                    name_of(detail::best_instruction_set()));
-#ifdef _OPENMP
-    const int count = threads == 0 ? omp_get_max_threads() : static_cast<int>(threads);
-#else
-    const int count = 1;
-#endif
-    engine_ = std::make_shared<detail::cpu_engine>(count, set);
+    engine_ = std::make_shared<detail::cpu_engine>(static_cast<int>(threads), set);
   }
 
   // Moving copies, so that no handle is ever empty.

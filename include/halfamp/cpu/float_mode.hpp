@@ -1,4 +1,4 @@
-// Puts the calling thread's floating-point unit in IEEE 754's default mode for a scope.
+// Puts the calling thread's floating-point unit in a known mode for a scope.
 #pragma once
 
 #include <halfamp/core/config.hpp>
@@ -7,18 +7,19 @@
 
 namespace halfamp::detail {
 
-/// Subnormals on, rounding to nearest, no traps. Linking with -ffast-math turns subnormals off in every thread, and
-/// a program may trap overflows, which are an everyday outcome here.
-class default_float_mode {
+/// Rounding to nearest and no traps, with subnormals as zeros if `Flushes`. Linking with -ffast-math turns subnormals
+/// off in every thread, and a program may trap overflows, which are an everyday outcome here.
+template <bool Flushes>
+class float_mode {
  public:
-  default_float_mode() : saved_(read()) {
+  float_mode() : saved_(read()) {
     if (differs()) write(wanted);
   }
 
-  default_float_mode(const default_float_mode&) = delete;
-  default_float_mode& operator=(const default_float_mode&) = delete;
+  float_mode(const float_mode&) = delete;
+  float_mode& operator=(const float_mode&) = delete;
 
-  ~default_float_mode() {
+  ~float_mode() {
     if (differs()) write(saved_);
   }
 
@@ -26,7 +27,7 @@ class default_float_mode {
   // The memory clobbers keep the scope's arithmetic, which starts and ends in memory, between the two writes.
 #if defined(__x86_64__)
   using word = std::uint32_t;
-  static constexpr word wanted = 0x1f80, mode_bits = 0xffc0;
+  static constexpr word wanted = Flushes ? 0x9fc0 : 0x1f80, mode_bits = 0xffc0;
   static word read() {
     word mode = 0;
     asm volatile("stmxcsr %0" : "=m"(mode));
@@ -35,7 +36,7 @@ class default_float_mode {
   static void write(word mode) { asm volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
 #elif defined(__aarch64__)
   using word = std::uint64_t;
-  static constexpr word wanted = 0, mode_bits = ~word{0};
+  static constexpr word wanted = Flushes ? 1 << 24 : 0, mode_bits = ~word{0};
   static word read() {
     word mode = 0;
     asm volatile("mrs %0, fpcr" : "=r"(mode));
@@ -54,5 +55,8 @@ class default_float_mode {
 
   word saved_;
 };
+
+/// IEEE 754's default.
+using default_float_mode = float_mode<false>;
 
 }  // namespace halfamp::detail

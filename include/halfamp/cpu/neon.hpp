@@ -25,9 +25,19 @@ struct neon_isa {
   static void add(reals& a, const reals& b) { settle(a, vaddq_f32(a, b)); }
   static void mul(reals& a, const reals& b) { settle(a, vmulq_f32(a, b)); }
   static void sub(reals& a, const reals& b) { settle(a, vsubq_f32(a, b)); }
-  // Spelled out, because -ffast-math may put estimates in their place.
+  // Spelled out, because -ffast-math may put estimates in their place, or take no value for a NaN.
   static void div(reals& a, const reals& b) { asm("fdiv %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b)); }
   static void sqrt(reals& a) { asm("fsqrt %0.4s, %1.4s" : "=w"(a) : "w"(a)); }
+  static void clamp(reals& x, float limit) {
+    asm("fmin %0.4s, %1.4s, %2.4s" : "=w"(x) : "w"(x), "w"(vdupq_n_f32(limit)));
+    asm("fmax %0.4s, %1.4s, %2.4s" : "=w"(x) : "w"(x), "w"(vdupq_n_f32(-limit)));
+  }
+  static void less(words& out, const reals& a, const reals& b) {
+    asm("fcmgt %0.4s, %1.4s, %2.4s" : "=w"(out) : "w"(b), "w"(a));
+  }
+  static void equal(words& out, const reals& a, const reals& b) {
+    asm("fcmeq %0.4s, %1.4s, %2.4s" : "=w"(out) : "w"(a), "w"(b));
+  }
   static void mul_add(reals& c, const reals& a, const reals& b) { settle(c, vfmaq_f32(c, a, b)); }
   static void max(words& a, const words& b) { a = vmaxq_u32(a, b); }
   static void min(words& a, const words& b) { a = vminq_u32(a, b); }
@@ -39,6 +49,11 @@ struct neon_isa {
     std::uint32_t bytes = 0;
     __builtin_memcpy(&bytes, from, sizeof bytes);
     out = vget_low_u16(vmovl_u8(vcreate_u8(bytes)));
+  }
+  static void load_bytes(words& out, const std::uint8_t* from) {
+    halves narrow_lanes;
+    load_bytes(narrow_lanes, from);
+    widen(out, narrow_lanes);
   }
   static void widen(words& out, const halves& x) { out = vmovl_u16(x); }
   static void narrow(halves& out, const words& x) { out = vmovn_u32(x); }

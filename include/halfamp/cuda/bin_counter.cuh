@@ -5,11 +5,11 @@
 
 namespace halfamp::detail {
 
-/// As in cpu/bin_counter.hpp. A block's threads share one table.
+/// As in cpu/bin_counter.hpp. A CTA's threads share one table.
 template <int Bins>
 class bin_counter<cuda_engine, Bins> : public no_result {
  public:
-  /// Called by one thread of each block.
+  /// Called by one thread of each CTA.
   __device__ __forceinline__ static void prepare() {
     for (int bin = 0; bin < Bins; ++bin) table()[bin] = 0;
   }
@@ -22,11 +22,11 @@ class bin_counter<cuda_engine, Bins> : public no_result {
 
   __device__ __forceinline__ void see_peak(std::uint64_t bits) { peak_ = bits > peak_ ? bits : peak_; }
 
-  /// Called by all threads of the block together.
+  /// Called by all threads of the CTA together.
   __device__ __forceinline__ void flush(std::uint64_t* totals, std::uint64_t* peak) {
     using word = unsigned long long;
     __syncthreads();
-    for (unsigned bin = threadIdx.x; bin < Bins; bin += block_threads) {
+    for (unsigned bin = threadIdx.x; bin < Bins; bin += cta_threads) {
       if (table()[bin] != 0) atomicAdd(reinterpret_cast<word*>(totals + bin), word{table()[bin]});
       table()[bin] = 0;
     }

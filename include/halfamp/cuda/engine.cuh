@@ -1,32 +1,44 @@
 // Launches functors on one device.
 #pragma once
 
+#include <halfamp/core/tensor_list.hpp>
 #include <halfamp/cuda/kernels.cuh>
 #include <halfamp/cuda/memory.cuh>
 #include <halfamp/cuda/reach.cuh>
+
+#include <algorithm>
 
 namespace halfamp::detail {
 
 class cuda_engine final : public cuda_memory {
  public:
-  explicit cuda_engine(cudaStream_t stream) : cuda_memory(stream), reach_(device) {
+  explicit cuda_engine(cudaStream_t stream) : cuda_memory(stream) {
     int sm_count = 0;
     check_cuda(cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device), "cudaDeviceGetAttribute");
-    max_blocks_ = static_cast<unsigned>(sm_count * blocks_per_sm);
-    scratch_ = allocate((2 + max_blocks_) * max_partial_bytes);
+    max_ctas_ = static_cast<unsigned>(sm_count * ctas_per_sm);
+    scratch_ = allocate((2 + max_ctas_) * max_partial_bytes);
     add_slots(1024);
     zero(scratch_.get(), sizeof(unsigned));
   }
 
   void require_reachable(const void* data, std::size_t bytes, const auto& describe) {
     const call_scope call{*this};
-    reach_.require(data, bytes, describe);
+    require_on_device(device, data, bytes, describe);
   }
 
+  /// Asking the driver about each tensor would take longer than the kernel, so the list remembers that it has passed.
   void require_reachable(const tensor_list& tensors) {
+    const auto& list = access::inside(tensors);
+    if (!list || list->reached.device == device) return;
     const call_scope call{*this};
-    reach_.require(access::inside(tensors));
+    list->for_each_used([&](std::size_t index, const tensor_view& view) {
+      require_on_device(device, view.data, end_of(view) - begin_of(view), [&] { return list->describe(index) + ','; });
+    });
+    accept_as_reachable(tensors);
   }
+
+  /// For a list whose tensors have each passed.
+  void accept_as_reachable(const tensor_list& tensors) { access::inside(tensors)->reached.device = device; }
 
   template <class Action>
   void once(const Action& action) {
@@ -38,44 +50,49 @@ class cuda_engine final : public cuda_memory {
     if (count != 0) launch(each_kernel<Action>, (count - 1) / each_threads + 1, each_threads, count, action);
   }
 
-  template <class Row, std::size_t Extent, class Make, class Finish>
+  /// No rows make one launch too, since there is still a result to write.
+  template <class Row, std::size_t Extent, functor_maker Make, finisher_of<Make> Finish>
   void reduce(std::span<const Row, Extent> rows, const Make& make, const Finish& finish) {
-    using partial = typename decltype(make())::partial;
-    static_assert(sizeof(partial) <= max_partial_bytes);
-    for_each_table<Make>(rows, [&]<class Table>(const Table& table, bool first, bool last) {
-      const meeting<partial> place{reinterpret_cast<unsigned*>(scratch_.get()),
-                                   reinterpret_cast<partial*>(scratch_.get() + max_partial_bytes), first, last};
-      launch(reduce_kernel<Table, Make, Finish, partial>, blocks_for(table.tiles), block_threads, table, make, finish,
-             place);
-    });
+    using partial = typename made_by<Make>::partial;
+    const call_scope call{*this};
+    cuda_pass<Make, Finish> pass{make,
+                                 finish,
+                                 {reinterpret_cast<unsigned*>(scratch_.get()),
+                                  reinterpret_cast<partial*>(scratch_.get() + max_partial_bytes), true, false}};
+    if constexpr (Extent == 1) {
+      launch_some<1>(pass, std::span<const Row>{rows});
+    } else {
+      for (std::span<const Row> rest = rows; !pass.place.last_launch; pass.place.first_launch = false)
+        rest = rest.size() <= rows_of_short_list ? launch_some<rows_of_short_list>(pass, rest)
+                                                 : launch_some<rows_per_launch>(pass, rest);
+    }
   }
 
-  template <class Row, std::size_t Extent, class Make>
+  template <class Row, std::size_t Extent, functor_maker Make>
   void map(std::span<const Row, Extent> rows, const Make& make) {
-    for_each_table<Make>(rows, [&]<class Table>(const Table& table, bool, bool) {
-      if (table.tiles != 0) launch(map_kernel<Table, Make>, blocks_for(table.tiles), block_threads, table, make);
-    });
+    reduce(rows, make, no_finish{});
   }
 
  private:
-  /// No rows make one empty table, since a reduction still has a result to write.
-  template <class Make, class Row, std::size_t Extent, class Use>
-  static void for_each_table(std::span<const Row, Extent> rows, const Use& use) {
-    constexpr int capacity = Extent < rows_per_launch ? static_cast<int>(Extent) : rows_per_launch;
-    std::size_t done = 0;
-    do {
-      const auto some = rows.subspan(done, std::min<std::size_t>(capacity, rows.size() - done));
-      use(make_tile_table<std::invoke_result_t<Make>, capacity>(some), done == 0, done + some.size() == rows.size());
-      done += some.size();
-    } while (done < rows.size());
+  /// Launches as many rows as the table holds, and returns the others.
+  template <int Capacity, class Pass, class Row>
+  std::span<const Row> launch_some(Pass& pass, std::span<const Row> rows) {
+    using finisher = decltype(pass.finish);
+    tile_table<typename Pass::functor, Capacity> table{};
+    for (; !rows.empty(); rows = rows.subspan(1)) {
+      if (rows.front().count == 0 && !ends_rows<finisher>) continue;
+      if (table.size == Capacity) break;
+      add_to_table(table, rows.front());
+    }
+    pass.place.last_launch = rows.empty();
+    const std::uint64_t tiles = table.size == 0 ? 0 : table.rows[table.size - 1].end_tile;
+    if (tiles != 0 || !std::is_same_v<finisher, no_finish>)
+      launch(pass_kernel<Pass, decltype(table)>, static_cast<unsigned>(std::clamp<std::uint64_t>(tiles, 1, max_ctas_)),
+             cta_threads, pass, table);
+    return rows;
   }
 
-  [[nodiscard]] unsigned blocks_for(std::uint64_t tiles) const {
-    return static_cast<unsigned>(std::clamp<std::uint64_t>(tiles, 1, max_blocks_));
-  }
-
-  reach_checker reach_;
-  unsigned max_blocks_ = 0;
+  unsigned max_ctas_ = 0;
   /// A reduction's `meeting`.
   std::shared_ptr<std::byte> scratch_;
 };

@@ -1,5 +1,5 @@
-// The kernels that run any functor. A block takes every gridDim.x-th tile, and partial results are combined in a fixed
-// order, so the order in which blocks run never changes a bit.
+// The kernels that run any functor. Each CTA takes an equal stretch of the tiles, and partial results are combined in a
+// fixed order, so the order in which CTAs run never changes a bit.
 #pragma once
 
 #include <halfamp/cuda/run.cuh>
@@ -10,17 +10,25 @@
 
 namespace halfamp::detail {
 
-inline constexpr std::size_t max_partial_bytes = 64;
-
-/// Where the blocks of a reduction meet.
+/// Where the CTAs of a reduction meet.
 template <class Partial>
 struct meeting {
-  /// Counts the blocks that have finished, and is 0 between launches.
+  /// Counts the CTAs that have finished, and is 0 between launches.
   unsigned* arrivals;
-  /// The result of the launches before this one, then one for each block.
+  /// The result of the launches before this one, then one for each CTA.
   Partial* partials;
   bool first_launch;
   bool last_launch;
+};
+
+/// All that a launch carries but its table.
+template <class Make, class Finish>
+struct cuda_pass {
+  using functor = made_by<Make>;
+
+  Make make;
+  Finish finish;
+  meeting<typename functor::partial> place;
 };
 
 struct merge_partials {
@@ -31,64 +39,91 @@ struct merge_partials {
   }
 };
 
+/// Runs the tiles from `first` to below `end`, counted in the row.
 template <class Functor, class RowFunctor>
 struct tile_visitor {
   const RowFunctor& functor;
   const tiled_row<Functor>& row;
-  std::uint64_t row_start;
-  std::uint64_t& tile;
+  std::uint64_t first, end;
   typename Functor::partial& total;
 
-  /// Runs all of this block's tiles in the row.
   template <class Signature>
   __device__ __forceinline__ void operator()(Signature) const {
-    for (; tile < row.end_tile; tile += gridDim.x) functor(cuda_run<Functor, Signature>{row, tile - row_start}, total);
+    using shape = tile_shape<Signature>;
+    static_assert(run_of_packs<cuda_run<Functor, Signature>>);
+    const auto place = [&](std::uint64_t tile) { return static_cast<std::int64_t>(tile * shape::elements) - row.lead; };
+    const auto count = static_cast<std::int64_t>(row.count), stop = place(end) < count ? place(end) : count;
+    for (std::int64_t start = place(first) + threadIdx.x / warp_threads * shape::span; start < stop;
+         start += shape::elements)
+      functor(cuda_run<Functor, Signature>{row, start}, total);
   }
 };
 
-template <class Table, class Make>
-__device__ __forceinline__ auto run_tiles(const Table& table, const Make& make) {
-  using functor_type = decltype(make());
-  __shared__ cub::Uninitialized<functor_type> made;
-  if (threadIdx.x == 0) new (&made.Alias()) functor_type(make());  // a user's rule may have no assignment
-  __syncthreads();
+/// What runs on one row. It is worked out once for each warp and stays in shared memory, which leaves the registers to
+/// the loads in flight.
+template <class Functor>
+__device__ __forceinline__ const auto& warp_functor(const Functor& shared, const tiled_row<Functor>& row) {
+  if constexpr (std::is_same_v<decltype(row.settings), no_settings>) {
+    return shared;
+  } else {
+    using on_row = decltype(shared.for_row(row.index, row.settings));
+    __shared__ cub::Uninitialized<on_row> made[cta_threads / warp_threads];
+    on_row& own = made[threadIdx.x / warp_threads].Alias();
+    __syncwarp();
+    if (thread_in_warp() == 0) new (&own) on_row(shared.for_row(row.index, row.settings));
+    __syncwarp();
+    return own;
+  }
+}
 
-  typename functor_type::partial total{};
-  if (is_idle(made.Alias())) return total;
+/// A CTA searches the table once, and then walks on from row to row.
+template <class Functor>
+__device__ __forceinline__ auto run_tiles(const Functor& shared, const tiled_row<Functor>* rows, int size) {
+  typename Functor::partial total{};
+  if (size == 0 || is_idle(shared)) return total;
+  const std::uint64_t tiles = rows[size - 1].end_tile, end = tiles * (blockIdx.x + 1) / gridDim.x;
+  std::uint64_t tile = tiles * blockIdx.x / gridDim.x;
   int at = 0;
-  for (std::uint64_t tile = blockIdx.x; tile < table.tiles;) {
-    for (int last = table.size - 1; at < last;) {
-      const int middle = (at + last) / 2;
-      if (table.rows[middle].end_tile <= tile) {
-        at = middle + 1;
-      } else {
-        last = middle;
-      }
+  for (int last = size - 1; at < last;) {
+    const int middle = (at + last) / 2;
+    if (rows[middle].end_tile <= tile) {
+      at = middle + 1;
+    } else {
+      last = middle;
     }
-    const std::uint64_t row_start = at == 0 ? 0 : table.rows[at - 1].end_tile;
-    const auto& row = table.rows[at];
-    const auto& functor = for_row(made.Alias(), row.index, row.settings);
-    using visitor = tile_visitor<functor_type, std::remove_cvref_t<decltype(functor)>>;
-    functor_type::formats::visit(row.kind, visitor{functor, row, row_start, tile, total});
+  }
+
+  for (std::uint64_t row_start = at == 0 ? 0 : rows[at - 1].end_tile; tile < end; row_start = tile, ++at) {
+    const tiled_row<Functor>& row = rows[at];
+    const std::uint64_t stop = row.end_tile < end ? row.end_tile : end;
+    const auto& functor = warp_functor(shared, row);
+    using visitor = tile_visitor<Functor, std::remove_cvref_t<decltype(functor)>>;
+    Functor::signatures::visit(row.kind, visitor{functor, row, tile - row_start, stop - row_start, total});
+    if constexpr (leaves_rows<Functor>) shared.leave_row(row.index, total);
+    tile = stop;
   }
   return total;
 }
 
-template <class Table, class Make>
-__global__ void __launch_bounds__(block_threads, blocks_per_sm)
-    map_kernel(const __grid_constant__ Table table, const Make make) {
-  run_tiles(table, make);
+/// The total of a CTA's results, in its first thread.
+template <class Partial>
+__device__ __forceinline__ Partial cta_total(const Partial& own) {
+  if constexpr (std::is_base_of_v<no_result, Partial>) {
+    __syncthreads();
+    return own;
+  } else {
+    using reduction = cub::BlockReduce<Partial, cta_threads>;
+    __shared__ typename reduction::TempStorage storage;
+    return reduction{storage}.Reduce(own, merge_partials{});
+  }
 }
 
-/// The block that finishes last combines all blocks' results, which saves a second launch.
-template <class Table, class Make, class Finish, class Partial>
-__global__ void __launch_bounds__(block_threads, blocks_per_sm)
-    reduce_kernel(const __grid_constant__ Table table, const Make make, const Finish finish,
-                  const meeting<Partial> place) {
-  using block_reduce = cub::BlockReduce<Partial, block_threads>;
-  __shared__ typename block_reduce::TempStorage storage;
-
-  Partial total = block_reduce{storage}.Reduce(run_tiles(table, make), merge_partials{});
+/// The CTA that finishes last combines all results, which saves a second launch.
+template <class Pass, class Partial>
+__device__ __forceinline__ void finish_pass(const Pass& pass, const tiled_row<typename Pass::functor>* rows, int size,
+                                            Partial total) {
+  const meeting<Partial>& place = pass.place;
+  total = cta_total(total);
   bool is_last = false;
   if (threadIdx.x == 0) {
     place.partials[1 + blockIdx.x] = total;
@@ -98,16 +133,36 @@ __global__ void __launch_bounds__(block_threads, blocks_per_sm)
   }
   if (__syncthreads_or(is_last) == 0) return;
 
+  static_assert(rows_per_launch <= cta_threads);
+  if constexpr (ends_rows<decltype(pass.finish)>)
+    if (static_cast<int>(threadIdx.x) < size) pass.finish.end_row(rows[threadIdx.x].settings);
   total = {};
-  for (unsigned i = threadIdx.x + (place.first_launch ? 1 : 0); i <= gridDim.x; i += block_threads)
+  for (unsigned i = threadIdx.x + (place.first_launch ? 1 : 0); i <= gridDim.x; i += cta_threads)
     total.merge(place.partials[i]);
-  total = block_reduce{storage}.Reduce(total, merge_partials{});
+  total = cta_total(total);
   if (threadIdx.x != 0) return;
   if (place.last_launch) {
-    finish(total);
+    pass.finish(total);
   } else {
     place.partials[0] = total;
   }
+}
+
+/// Not inlined, so that it is compiled once for all sizes of table.
+template <class Pass>
+__device__ __noinline__ void run_pass(const Pass& pass, const tiled_row<typename Pass::functor>* rows, int size) {
+  using functor = typename Pass::functor;
+  __shared__ cub::Uninitialized<functor> made;
+  if (threadIdx.x == 0) new (&made.Alias()) functor(pass.make());  // a user's rule may have no assignment
+  __syncthreads();
+  const auto total = run_tiles(made.Alias(), rows, size);
+  if constexpr (!std::is_same_v<decltype(pass.finish), no_finish>) finish_pass(pass, rows, size, total);
+}
+
+template <class Pass, class Table>
+__global__ void __launch_bounds__(cta_threads, ctas_per_sm)
+    pass_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Table table) {
+  run_pass(pass, table.rows, table.size);
 }
 
 template <class Action>

@@ -64,9 +64,9 @@ class cuda_memory : public memory_space {
     copy_and_wait(to, host, bytes, cudaMemcpyHostToDevice);
   }
 
-  void zero(void* to, std::size_t bytes) override {
+  void fill(void* to, std::uint8_t value, std::size_t bytes) override {
     const call_scope scope{*this};
-    check_cuda(cudaMemsetAsync(to, 0, bytes, stream_for_work()), "cudaMemsetAsync");
+    check_cuda(cudaMemsetAsync(to, value, bytes, stream_for_work()), "cudaMemsetAsync");
   }
 
   bool capturing() override {

@@ -1,175 +1,163 @@
-// One thread's share of a tile: the packs that a functor gets in one call, held in registers.
+// One thread's share of a tile: the packs that a functor gets in one call. engine/contract.hpp describes them.
 #pragma once
 
-#include <halfamp/cuda/tiles.cuh>
-#include <halfamp/engine/pack.hpp>
-
-#include <cuda_runtime.h>
+#include <halfamp/cuda/access.cuh>
 
 namespace halfamp::detail {
 
-/// Sixteen bytes of elements.
-template <class Bits>
-struct wide_word {
-  static constexpr int lanes = wide_access_bytes / sizeof(Bits);
-
-  __device__ __forceinline__ static void unpack(const uint4& word, Bits* lane) {
-    const std::uint32_t part[4] = {word.x, word.y, word.z, word.w};
-#pragma unroll
-    for (int i = 0; i < lanes; ++i) {
-      if constexpr (sizeof(Bits) == 8) {
-        lane[i] = part[2L * i] | Bits{part[2 * i + 1]} << 32;
-      } else {
-        lane[i] = static_cast<Bits>(part[i * sizeof(Bits) / 4] >> (i * sizeof(Bits) % 4 * 8));
-      }
-    }
-  }
-
-  __device__ __forceinline__ static uint4 pack(const Bits* lane) {
-    std::uint32_t part[4] = {};
-#pragma unroll
-    for (int i = 0; i < lanes; ++i) {
-      part[i * sizeof(Bits) / 4] |= static_cast<std::uint32_t>(lane[i]) << (i * sizeof(Bits) % 4 * 8);
-      if constexpr (sizeof(Bits) == 8) part[2 * i + 1] = static_cast<std::uint32_t>(lane[i] >> 32);
-    }
-    return {part[0], part[1], part[2], part[3]};
-  }
-};
-
-/// Every load is issued before the functor starts, so that they are all in flight together. Elements outside the
-/// tensor read as zero and are never written.
+/// Every load is issued before the functor starts, so that they are all in flight together.
 template <class Functor, class Signature>
 class cuda_run {
-  using shape = tile_shape<Functor, Signature>;
-  static constexpr int streams = Signature::streams;
+  using shape = tile_shape<Signature>;
+  static constexpr int lanes = shape::lanes;
 
  public:
   using signature = Signature;
-  using pack = detail::pack<scalar_isa<typename Signature::value>, shape::lanes>;
+  using pack = detail::pack<scalar_isa<typename Signature::value>, lanes>;
+  using words = typename pack::words;
+  /// A block is one pack in each of several neighbouring threads.
+  static constexpr int packs_in_block = 1;
 
-  __device__ __forceinline__ cuda_run(const tiled_row<Functor>& row, std::uint64_t tile)
-      : row_(row), start_(static_cast<std::int64_t>(tile * shape::elements) - row.lead) {
-    const std::int64_t left = static_cast<std::int64_t>(row.count) - start_;
-    begin_ = tile == 0 ? row.lead : 0;
-    end_ = left < shape::elements ? static_cast<int>(left) : shape::elements;
-    // The first branch takes all but a tensor's first and last tiles, and has no test between its loads.
-    if (begin_ == 0 && end_ == shape::elements && row.aligned == Signature::present) {
-      fetch<true>(std::make_integer_sequence<int, streams>{});
+  /// `start` is where this warp's span begins in the row. Some of the span lies inside it.
+  __device__ __forceinline__ cuda_run(const tiled_row<Functor>& row, std::int64_t start) : row_(row), start_(start) {
+    const std::int64_t left = static_cast<std::int64_t>(row.count) - start;
+    begin_ = start < 0 ? static_cast<int>(-start) : 0;
+    end_ = left < shape::span ? static_cast<int>(left) : shape::span;
+    staged_ = begin_ == 0 && end_ == shape::span ? row.misaligned : ~0U;
+    // The first branch takes all but a tensor's first and last spans, and has no test between its loads.
+    if (staged_ == 0) {
+      fetch<true>(std::make_integer_sequence<int, Signature::operands>{});
     } else {
-      fetch<false>(std::make_integer_sequence<int, streams>{});
+      fetch<false>(std::make_integer_sequence<int, Signature::operands>{});
     }
   }
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE static constexpr int packs() { return shape::packs; }
+  [[nodiscard]] HALFAMP_DETAIL_INLINE static constexpr int blocks() { return shape::packs; }
   [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint32_t index() const { return row_.index; }
 
-  /// Whether this block is about to leave the row.
-  [[nodiscard]] __device__ __forceinline__ bool is_last() const {
-    return static_cast<std::int64_t>(row_.count) - start_ <= std::int64_t{gridDim.x} * shape::elements;
+  [[nodiscard]] __device__ __forceinline__ words elements(int at) const {
+    return words::lane_numbers(1) + static_cast<std::uint32_t>(start_ + offset(at));
   }
 
-  /// The low 32 bits of the index in the row of a pack's first element. Its other lanes follow that one.
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t element(int at) const {
-    return static_cast<std::uint32_t>(start_ + offset(at));
+  [[nodiscard]] __device__ __forceinline__ words inside(int at) const {
+    const words place = words::lane_numbers(1) + static_cast<word>(offset(at));
+    return is_below(place, static_cast<word>(end_)) & ~is_below(place, static_cast<word>(begin_));
   }
 
-  /// Which of the row's blocks a pack is, for a signature that has them. It may lie past the last.
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t block(int at) const {
-    return static_cast<std::uint64_t>(start_ + offset(at)) / Signature::block;
+  template <int Operand>
+  [[nodiscard]] __device__ __forceinline__ auto load(int at) const {
+    bits<Operand> lane[lanes];
+    held_[at][Operand].to_lanes(lane);
+    return decode<operand<Operand>, pack>(lane, 1);
   }
 
-  template <int Stream>
-  [[nodiscard]] __device__ __forceinline__ pack load(int at) const {
-    using word = wide_word<bits<Stream>>;
-    bits<Stream> lane[shape::lanes];
+  template <int Operand, bool Fits = false, class Values>
+  __device__ __forceinline__ void store(int at, const Values& x) const {
+    bits<Operand> lane[lanes];
+    encode<operand<Operand>, Fits>(lane, 1, x);
+    held_[at][Operand] = raw_pack::from_lanes(lane);
+    const auto value = held_[at][Operand].template as<access<Operand>>();
+    if ((staged_ >> Operand & 1) == 0) return __stwb(direct<Operand>(at), value);
+
+    const int first = at * warp_threads * lanes;
+    __syncwarp();
+    static_cast<access<Operand>*>(warp_staging())[thread_in_warp()] = value;
+    stage_out<warp_threads * lanes>(span<Operand>() + first, begin_ - first, end_ - first);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ typename words::word largest_in_block(const words& x) const {
+    word top = x.largest();
 #pragma unroll
-    for (int i = 0; i < words(Stream); ++i) word::unpack(held_[at][Stream][i], lane + i * word::lanes);
-    return pack::template load<Signature::format(Stream)>(lane, 1);
-  }
-
-  template <int Stream>
-  __device__ __forceinline__ void store(int at, const pack& x) const {
-    using word = wide_word<bits<Stream>>;
-    bits<Stream> lane[shape::lanes];
-    x.template store<Signature::format(Stream)>(lane, 1);
-#pragma unroll
-    for (int i = 0; i < words(Stream); ++i) {
-      const int first = offset(at) + i * word::lanes;
-      if (is_wide<Stream>(first)) {
-        __stwb(reinterpret_cast<uint4*>(address<Stream>(first)), word::pack(lane + i * word::lanes));
-      } else if (first < end_) {
-#pragma unroll
-        for (int j = 0; j < word::lanes; ++j)
-          if (is_inside(first + j)) __stwb(address<Stream>(first) + j, lane[i * word::lanes + j]);
-      }
+    for (int distance = 1; distance < block_threads; distance *= 2) {
+      const word other = __shfl_xor_sync(~0U, top, distance);
+      top = other > top ? other : top;
     }
+    return top;
+  }
+
+  template <int Operand>
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t load_block(int block) const {
+    static_assert(operand<Operand>::is_per_block && operand<Operand>::reads);
+    return __shfl_sync(~0U, held_[block][Operand].word[0], 0, block_threads);
+  }
+
+  template <int Operand>
+  __device__ __forceinline__ void store_block(int block, std::uint32_t x) const {
+    static_assert(operand<Operand>::is_per_block && operand<Operand>::writes);
+    held_[block][Operand].set(static_cast<bits<Operand>>(x));
+    if (owns_block(block)) __stwb(block_value<Operand>(block), static_cast<bits<Operand>>(x));
   }
 
  private:
-  template <int Stream>
-  using bits = bits_t<Signature::format(Stream)>;
+  using word = typename words::word;
+  /// The threads that share a block.
+  static constexpr int block_threads = Signature::block == 0 ? 1 : Signature::block / lanes;
 
-  /// Wide accesses to a pack.
-  HALFAMP_HOST_DEVICE static constexpr int words(int stream) {
-    return shape::lanes * Signature::bytes(stream) / wide_access_bytes;
+  template <int Operand>
+  using operand = typename Signature::template at<Operand>;
+  template <int Operand>
+  using bits = typename operand<Operand>::bits;
+  template <int Operand>
+  using access = access_of<lanes * sizeof(bits<Operand>)>;
+
+  /// Where this thread's pack lies in the span.
+  __device__ __forceinline__ static int offset(int at) { return (at * warp_threads + thread_in_warp()) * lanes; }
+
+  template <int Operand>
+  [[nodiscard]] __device__ __forceinline__ bits<Operand>* span() const {
+    return reinterpret_cast<bits<Operand>*>(row_.address[Operand]) + start_;
   }
 
-  /// Where a pack lies in the tile. Neighbouring threads get neighbouring packs.
-  __device__ __forceinline__ static int offset(int at) {
-    return (at * block_threads + static_cast<int>(threadIdx.x)) * shape::lanes;
+  template <int Operand>
+  [[nodiscard]] __device__ __forceinline__ access<Operand>* direct(int at) const {
+    return reinterpret_cast<access<Operand>*>(span<Operand>() + offset(at));
   }
 
-  template <int Stream>
-  [[nodiscard]] __device__ __forceinline__ bits<Stream>* address(int element) const {
-    return reinterpret_cast<bits<Stream>*>(row_.address[Stream]) + start_ + element;
+  /// A block's first thread reads and writes its value.
+  [[nodiscard]] __device__ __forceinline__ bool owns_block(int block) const {
+    return thread_in_warp() % block_threads == 0 && offset(block) < end_;
   }
 
-  [[nodiscard]] __device__ __forceinline__ bool is_inside(int element) const {
-    return begin_ <= element && element < end_;
+  template <int Operand>
+  [[nodiscard]] __device__ __forceinline__ bits<Operand>* block_value(int block) const {
+    return reinterpret_cast<bits<Operand>*>(row_.address[Operand]) +
+           static_cast<std::uint64_t>(start_ + offset(block)) / Signature::block;
   }
 
-  template <int Stream>
-  [[nodiscard]] __device__ __forceinline__ bool is_wide(int first) const {
-    return (row_.aligned >> Stream & 1) != 0 && begin_ <= first && first + wide_word<bits<Stream>>::lanes <= end_;
+  template <bool Direct, int... Operand>
+  __device__ __forceinline__ void fetch(std::integer_sequence<int, Operand...>) {
+    (fetch<Direct, Operand>(), ...);
   }
 
-  template <bool Whole, int... Stream>
-  __device__ __forceinline__ void fetch(std::integer_sequence<int, Stream...>) {
-    (fetch<Whole, Stream>(), ...);
-  }
-
-  template <bool Whole, int Stream>
+  template <bool Direct, int Operand>
   __device__ __forceinline__ void fetch() {
-    using word = wide_word<bits<Stream>>;
-    if constexpr (shape::reads >> Stream & 1) {
+    if constexpr (operand<Operand>::reads && operand<Operand>::is_per_block) {
 #pragma unroll
-      for (int at = 0; at < shape::packs; ++at) {
+      for (int at = 0; at < shape::packs; ++at)
+        held_[at][Operand].set(owns_block(at) ? __ldca(block_value<Operand>(at)) : bits<Operand>{});
+    } else if constexpr (operand<Operand>::reads) {
+      if (Direct || (staged_ >> Operand & 1) == 0) {
 #pragma unroll
-        for (int i = 0; i < words(Stream); ++i) {
-          const int first = offset(at) + i * word::lanes;
-          uint4& held = held_[at][Stream][i];
-          if (Whole || is_wide<Stream>(first)) {
-            held = __ldca(reinterpret_cast<const uint4*>(address<Stream>(first)));
-          } else if (first < end_) {
-            bits<Stream> lane[word::lanes] = {};
-#pragma unroll
-            for (int j = 0; j < word::lanes; ++j)
-              if (is_inside(first + j)) lane[j] = __ldca(address<Stream>(first) + j);
-            held = word::pack(lane);
-          } else {
-            held = {};
-          }
-        }
+        for (int at = 0; at < shape::packs; ++at) held_[at][Operand].set(__ldca(direct<Operand>(at)));
+        return;
       }
+      static_assert(shape::packs * sizeof(access<Operand>) <= bytes_in_flight_per_thread);
+      stage_in<shape::span>(span<Operand>(), begin_, end_);
+#pragma unroll
+      for (int at = 0; at < shape::packs; ++at)
+        held_[at][Operand].set(
+            static_cast<const access<Operand>*>(warp_staging())[at * warp_threads + thread_in_warp()]);
     }
   }
 
   const tiled_row<Functor>& row_;
-  /// The tile's first element, counted from the tensor's.
   std::int64_t start_;
-  /// The part of the tile that lies inside the tensor.
+  /// The part of the span that lies inside the row.
   int begin_, end_;
-  uint4 held_[shape::packs][streams][shape::lanes * sizeof(typename Signature::value) / wide_access_bytes];
+  /// A bit for each operand that goes through shared memory.
+  unsigned staged_;
+  mutable raw_pack held_[shape::packs][Signature::operands];
 };
 
 }  // namespace halfamp::detail

@@ -1,47 +1,54 @@
-// How rows are cut into tiles, one block's work at a time, and the table of them that a launch carries.
+// How rows are cut into tiles, one CTA's work at a time, and the table of them that a launch carries.
+// A CTA is what CUDA's documentation also calls a thread block.
 #pragma once
 
-#include <halfamp/engine/rows.hpp>
-
-#include <span>
+#include <halfamp/engine/contract.hpp>
 
 namespace halfamp::detail {
 
 // An H100's memory needs about 20 KiB of loads in flight on each SM (3.35 TB/s over 132 SMs, for some 700 ns).
 // These give it 48 KiB, and leave a thread 80 registers.
-inline constexpr int block_threads = 256;
-inline constexpr int blocks_per_sm = 3;
+inline constexpr int cta_threads = 256;
+inline constexpr int ctas_per_sm = 3;
 inline constexpr int bytes_in_flight_per_thread = 64;
-inline constexpr int wide_access_bytes = 16;
 
-/// Longer lists take more launches. The table travels in the kernel's arguments, so a captured graph owns its copy.
-inline constexpr int rows_per_launch = 256;
+inline constexpr int warp_threads = 32;
+inline constexpr int widest_access_bytes = 16;
+/// What memory moves at a time.
+inline constexpr int sector_bytes = 32;
 
-template <class Functor, class Signature>
+/// The size of an operand's elements, or 0 if it has none of its own for each of the row's.
+template <class Signature>
+HALFAMP_HOST_DEVICE constexpr int element_bytes(int operand) {
+  return Signature::is_per_block(operand) ? 0 : Signature::bytes(operand);
+}
+
+/// A warp takes a span of a tile, in which neighbouring threads get neighbouring packs. A pack is one access to each
+/// operand, so a warp's accesses leave no gaps.
+template <class Signature>
 struct tile_shape {
-  static constexpr unsigned reads = Functor::reads & Signature::present, writes = Functor::writes & Signature::present;
-
-  /// A pack has enough elements to fill a wide access in its narrowest tensor.
   static constexpr int lanes = [] {
-    int narrowest = 8;
-    for (int i = 0; i < Signature::streams; ++i)
-      if ((Signature::present >> i & 1) && Signature::bytes(i) < narrowest) narrowest = Signature::bytes(i);
-    return Signature::block != 0 ? Signature::block : wide_access_bytes / narrowest;
+    int widest = 1;
+    for (int i = 0; i < Signature::operands; ++i)
+      if (element_bytes<Signature>(i) > widest) widest = element_bytes<Signature>(i);
+    return widest_access_bytes / widest;
   }();
 
   /// Packs to a thread.
   static constexpr int packs = [] {
     int bytes = 0;
-    for (int i = 0; i < Signature::streams; ++i) bytes += reads >> i & 1 ? lanes * Signature::bytes(i) : 0;
-    return bytes < bytes_in_flight_per_thread ? bytes_in_flight_per_thread / bytes : 1;
+    for (int i = 0; i < Signature::operands; ++i)
+      bytes += Signature::reads(i) ? lanes * element_bytes<Signature>(i) : 0;
+    return bytes == 0 ? 4 : (bytes_in_flight_per_thread + bytes - 1) / bytes;
   }();
 
-  static constexpr int elements = block_threads * packs * lanes;
+  static constexpr int span = warp_threads * packs * lanes;
+  static constexpr int elements = cta_threads * packs * lanes;
 };
 
 template <class Functor>
 struct tiled_row {
-  std::uintptr_t address[Functor::streams];
+  std::uintptr_t address[Functor::signatures::operands];
   std::uint64_t count;
   /// The tiles of this row and of those before it in the launch.
   std::uint64_t end_tile;
@@ -49,57 +56,60 @@ struct tiled_row {
   std::uint8_t kind;
   /// The first tile begins this many elements before the tensors do, so that its accesses are aligned.
   std::uint8_t lead;
-  /// A bit for each tensor that is aligned with that lead. The others are accessed one element at a time.
-  std::uint8_t aligned;
+  /// A bit for each operand that is not aligned with that lead.
+  std::uint16_t misaligned;
   typename settings_of<Functor>::type settings;
 };
 
+/// It travels in the kernel's arguments, so a captured graph owns its copy.
 template <class Functor, int Capacity>
 struct tile_table {
-  std::uint64_t tiles;
   int size;
   tiled_row<Functor> rows[Capacity];
 };
 
-/// Picks the lead that makes the most bytes wide. Views at one element offset into flat buffers all agree on it.
-template <class Functor, class Signature>
-void align(tiled_row<Functor>& row) {
-  using shape = tile_shape<Functor, Signature>;
-  int best = -1;
-  constexpr int leads = Signature::block != 0 ? 1 : shape::lanes;  // a lead would move the blocks' borders
-  for (int lead = 0; lead < leads && row.aligned != Signature::present; ++lead) {
-    int aligned = 0, bytes = 0;
-    for (int i = 0; i < Signature::streams; ++i) {
-      if ((Signature::present >> i & 1) == 0) continue;
-      if ((row.address[i] - static_cast<unsigned>(lead * Signature::bytes(i))) % wide_access_bytes != 0) continue;
-      aligned |= 1 << i;
-      bytes += Signature::bytes(i) * static_cast<int>((shape::reads >> i & 1) + (shape::writes >> i & 1));
+/// A longer list takes more launches, and a short one a smaller table.
+inline constexpr int rows_per_launch = 256, rows_of_short_list = 32;
+
+/// Sets the row's lead, and returns its number of tiles. Of the leads that put one operand on a sector's border, it
+/// takes the one that aligns the most bytes. Views at one element offset into flat buffers all agree on it.
+template <class Signature, class Row>
+std::uint64_t cut_into_tiles(Row& row) {
+  using shape = tile_shape<Signature>;
+  const auto bytes = [](int operand) { return static_cast<unsigned>(element_bytes<Signature>(operand)); };
+  unsigned best = 0;
+  for (int anchor = 0; anchor < Signature::operands; ++anchor) {
+    if (bytes(anchor) == 0) continue;
+    // A lead would move the blocks' borders.
+    const auto lead =
+        Signature::block != 0 ? 0U : static_cast<unsigned>(row.address[anchor] % sector_bytes / bytes(anchor));
+    unsigned misaligned = 0, on_sectors = 0, score = 1;
+    for (int i = 0; i < Signature::operands; ++i) {
+      if (bytes(i) == 0) continue;
+      const std::uintptr_t start = row.address[i] - std::uintptr_t{lead} * bytes(i);
+      misaligned |= start % (shape::lanes * bytes(i)) != 0 ? 1U << i : 0;
+      on_sectors += start % sector_bytes == 0 ? 1 : 0;
+      score += (misaligned >> i & 1) != 0 ? 0 : bytes(i) * Signature::operands;
     }
-    if (bytes <= best) continue;
-    best = bytes;
+    if (score + on_sectors <= best) continue;
+    best = score + on_sectors;
     row.lead = static_cast<std::uint8_t>(lead);
-    row.aligned = static_cast<std::uint8_t>(aligned);
+    row.misaligned = static_cast<std::uint16_t>(misaligned);
+    if (lead == 0 && misaligned == 0) break;
   }
+  return row.count == 0 ? 0 : (row.lead + row.count + shape::elements - 1) / shape::elements;
 }
 
 template <class Functor, int Capacity>
-tile_table<Functor, Capacity> make_tile_table(std::span<const row_for<Functor>> rows) {
-  tile_table<Functor, Capacity> table{};
-  for (const auto& row : rows) {
-    auto& tiled = table.rows[table.size++];
-    for (int i = 0; i < Functor::streams; ++i) tiled.address[i] = reinterpret_cast<std::uintptr_t>(row.data[i]);
-    tiled.count = row.count;
-    tiled.index = row.index;
-    tiled.kind = row.kind;
-    tiled.settings = row.settings;
-    Functor::formats::visit(row.kind, [&]<class Signature>(Signature) {
-      constexpr std::uint64_t elements = tile_shape<Functor, Signature>::elements;
-      align<Functor, Signature>(tiled);
-      table.tiles += (tiled.lead + row.count + elements - 1) / elements;
-    });
-    tiled.end_tile = table.tiles;
-  }
-  return table;
+void add_to_table(tile_table<Functor, Capacity>& table, const row_for<Functor>& row) {
+  tiled_row<Functor>& tiled = table.rows[table.size];
+  tiled = {{}, row.count,   table.size == 0 ? 0 : table.rows[table.size - 1].end_tile, row.index, row.kind, 0,
+           0,  row.settings};
+  for (int i = 0; i < Functor::signatures::operands; ++i)
+    tiled.address[i] = reinterpret_cast<std::uintptr_t>(row.data[i]);
+  Functor::signatures::visit(row.kind,
+                             [&]<class Signature>(Signature) { tiled.end_tile += cut_into_tiles<Signature>(tiled); });
+  ++table.size;
 }
 
 }  // namespace halfamp::detail

@@ -22,9 +22,8 @@ struct codec {
       __builtin_memcpy(&raw, from, sizeof raw);
       Isa::from_float16(out, raw);
     } else if constexpr (Format == dtype::bfloat16) {
-      __builtin_memcpy(&raw, from, sizeof raw);
       words wide;
-      Isa::widen(wide, raw);
+      load_integers(wide, from);
       out = __builtin_bit_cast(reals, wide << 16);
     } else if constexpr (Format == dtype::float8_e5m2) {
       Isa::load_bytes(raw, from);
@@ -64,12 +63,40 @@ struct codec {
     }
   }
 
+  HALFAMP_DETAIL_ANY_CALLEE
+  template <class Unsigned>
+  HALFAMP_DETAIL_INLINE static void load_integers(words& out, const Unsigned* from) {
+    if constexpr (sizeof *from == 4) {
+      __builtin_memcpy(&out, from, sizeof out);
+    } else if constexpr (sizeof *from == 2) {
+      halves raw;
+      __builtin_memcpy(&raw, from, sizeof raw);
+      Isa::widen(out, raw);
+    } else {
+      Isa::load_bytes(out, from);
+    }
+  }
+
+  HALFAMP_DETAIL_ANY_CALLEE
+  template <class Unsigned>
+  HALFAMP_DETAIL_INLINE static void store_integers(Unsigned* to, const words& x) {
+    if constexpr (sizeof *to == 4) {
+      __builtin_memcpy(to, &x, sizeof x);
+    } else if constexpr (sizeof *to == 2) {
+      halves raw;
+      Isa::narrow(raw, x);
+      __builtin_memcpy(to, &raw, sizeof raw);
+    } else {
+      Isa::store_bytes(to, x);
+    }
+  }
+
+ private:
   /// All ones in the lanes that hold a NaN, from the borrow of a subtraction.
   HALFAMP_DETAIL_INLINE static void find_nans(words& out, const words& bits) {
     out = 0U - ((0x7f800000U - (bits & 0x7fffffffU)) >> 31);
   }
 
- private:
   /// Only the low byte of each lane counts.
   HALFAMP_DETAIL_ANY_CALLEE
   template <dtype Format, bool Fits>

@@ -1,9 +1,8 @@
 // The values that an algorithm works on at once: a few vector registers on the CPU, a few values in a CUDA thread.
 #pragma once
 
-#include <halfamp/engine/codec.hpp>
-
-#include <utility>
+#include <halfamp/core/float_traits.hpp>
+#include <halfamp/engine/word_pack.hpp>
 
 namespace halfamp::detail {
 
@@ -20,6 +19,7 @@ struct basic_pack<Isa, std::index_sequence<I...>> {
 
   using isa = Isa;
   using value = typename Isa::value;
+  using words = basic_word_pack<Isa, std::index_sequence<I...>>;
   static constexpr int registers = sizeof...(I);
   static constexpr int lanes = registers * Isa::lanes;
 
@@ -52,6 +52,13 @@ struct basic_pack<Isa, std::index_sequence<I...>> {
     return result;
   }
 
+  HALFAMP_DETAIL_ANY_CALLEE
+  HALFAMP_DETAIL_INLINE basic_pack operator+(const basic_pack& other) const {
+    basic_pack result{{part[I]...}};
+    (Isa::add(result.part[I], other.part[I]), ...);
+    return result;
+  }
+
   /// Adds a × b.
   HALFAMP_DETAIL_ANY_CALLEE
   HALFAMP_DETAIL_INLINE void add_product(const basic_pack& a, const basic_pack& b) {
@@ -66,26 +73,27 @@ struct basic_pack<Isa, std::index_sequence<I...>> {
     return Isa::total(sum);
   }
 
-  /// The largest magnitude among the packs that it has seen. It compares bits as integers, so an infinity lies above
-  /// every finite value and a NaN above that.
-  class peak {
-   public:
-    HALFAMP_DETAIL_ANY_CALLEE
-    HALFAMP_DETAIL_INLINE void see(const basic_pack& x) {
-      constexpr auto magnitude = encoding<real_format<value>>::magnitude_mask;
-      (Isa::max(top_[I % 2], __builtin_bit_cast(typename Isa::words, x.part[I]) & magnitude), ...);
-    }
+  /// Limits each magnitude. A NaN stays a NaN.
+  HALFAMP_DETAIL_ANY_CALLEE
+  [[nodiscard]] HALFAMP_DETAIL_INLINE basic_pack clamped(float limit) const {
+    basic_pack result{{part[I]...}};
+    (Isa::clamp(result.part[I], limit), ...);
+    return result;
+  }
 
-    HALFAMP_DETAIL_ANY_CALLEE
-    [[nodiscard]] HALFAMP_DETAIL_INLINE bits_t<real_format<value>> bits() const {
-      typename Isa::words top = top_[0];
-      Isa::max(top, top_[1]);
-      return opaque(Isa::largest(top));
-    }
+  HALFAMP_DETAIL_INLINE static basic_pack from_bits(const words& x) {
+    return {{__builtin_bit_cast(typename Isa::reals, x.part[I])...}};
+  }
 
-   private:
-    typename Isa::words top_[2] = {};  // two, to halve the chain of dependent instructions
-  };
+  [[nodiscard]] HALFAMP_DETAIL_INLINE words bits() const {
+    const typename Isa::words parts[] = {__builtin_bit_cast(typename Isa::words, part[I])...};
+    return parts;
+  }
+
+  /// The bits less the sign. As integers, an infinity lies above every finite value and a NaN above that.
+  [[nodiscard]] HALFAMP_DETAIL_INLINE words magnitudes() const {
+    return bits() & encoding<real_format<value>>::magnitude_mask;
+  }
 
  private:
   HALFAMP_DETAIL_ANY_CALLEE
@@ -101,5 +109,30 @@ struct basic_pack<Isa, std::index_sequence<I...>> {
     }
   }
 };
+
+/// An operand's elements as a functor sees them.
+template <class Operand, class Pack>
+using pack_of = std::conditional_t<Operand::is_integer, typename Pack::words, Pack>;
+
+template <class Operand, class Pack>
+HALFAMP_DETAIL_INLINE pack_of<Operand, Pack> decode(const typename Operand::bits* from, std::size_t gap) {
+  static_assert(Operand::reads && !Operand::is_per_block, "load needs an operand that is `in` or `in_out`");
+  if constexpr (Operand::is_integer) {
+    return Pack::words::load(from, gap);
+  } else {
+    return Pack::template load<dtype_of<typename Operand::type>>(from, gap);
+  }
+}
+
+/// `Fits` is as in `codec::store`.
+template <class Operand, bool Fits, class Values>
+HALFAMP_DETAIL_INLINE void encode(typename Operand::bits* to, std::size_t gap, const Values& x) {
+  static_assert(Operand::writes && !Operand::is_per_block, "store needs an operand that is `out` or `in_out`");
+  if constexpr (Operand::is_integer) {
+    x.store(to, gap);
+  } else {
+    x.template store<dtype_of<typename Operand::type>, Fits>(to, gap);
+  }
+}
 
 }  // namespace halfamp::detail

@@ -28,12 +28,37 @@ struct scalar_isa {
   HALFAMP_DETAIL_INLINE static void max(words& a, const words& b) { a = a < b ? b : a; }
   HALFAMP_DETAIL_INLINE static void min(words& a, const words& b) { a = b < a ? b : a; }
 
+  /// Limits the magnitude, and leaves a NaN. Where subnormals are off, one may come back as zero or as it is.
+  HALFAMP_DETAIL_INLINE static void clamp(float& x, float limit) {
+    const std::uint32_t bits = opaque_bits(x), magnitude = bits & 0x7fffffffU;
+    if (magnitude > to_bits(limit) && magnitude <= 0x7f800000U)
+      x = detail::bit_cast<float>(to_bits(limit) | (bits ^ magnitude));
+  }
+
+  // Comparisons give all ones or zero, and are false for a NaN. They are for kernels in which subnormals are zeros.
+  HALFAMP_DETAIL_INLINE static void less(words& out, const float& a, const float& b) {
+#ifdef __CUDA_ARCH__
+    asm("set.lt.ftz.u32.f32 %0, %1, %2;" : "=r"(out) : "f"(a), "f"(b));
+#else
+    out = is_number(a) && is_number(b) && rank_of(a) < rank_of(b) ? ~0U : 0;
+#endif
+  }
+
+  HALFAMP_DETAIL_INLINE static void equal(words& out, const float& a, const float& b) {
+#ifdef __CUDA_ARCH__
+    asm("set.eq.ftz.u32.f32 %0, %1, %2;" : "=r"(out) : "f"(a), "f"(b));
+#else
+    out = is_number(a) && rank_of(a) == rank_of(b) ? ~0U : 0;
+#endif
+  }
+
   // Across the lanes, in a fixed order.
   HALFAMP_DETAIL_INLINE static value total(const reals& x) { return x; }
   HALFAMP_DETAIL_INLINE static words largest(const words& x) { return x; }
 
   // Integers change width: with zeros when they widen, and only when they fit when they narrow to 16 bits.
   HALFAMP_DETAIL_INLINE static void load_bytes(halves& out, const std::uint8_t* from) { out = *from; }
+  HALFAMP_DETAIL_INLINE static void load_bytes(words& out, const std::uint8_t* from) { out = *from; }
   HALFAMP_DETAIL_INLINE static void widen(words& out, const halves& x) { out = x; }
   HALFAMP_DETAIL_INLINE static void narrow(halves& out, const words& x) { out = static_cast<halves>(x); }
   HALFAMP_DETAIL_INLINE static void store_bytes(std::uint8_t* to, const words& x) {
@@ -54,6 +79,15 @@ struct scalar_isa {
 #else
     out = convert_bits<dtype::float16, dtype::float32>(to_bits(x));
 #endif
+  }
+
+ private:
+  HALFAMP_DETAIL_INLINE static bool is_number(const float& x) { return (opaque_bits(x) & 0x7fffffffU) <= 0x7f800000U; }
+
+  /// An integer in the order of the floats, which -ffast-math leaves alone.
+  HALFAMP_DETAIL_INLINE static std::int32_t rank_of(const float& x) {
+    const auto bits = static_cast<std::int32_t>(opaque_bits(x)), magnitude = bits & 0x7fffffff;
+    return magnitude < 0x00800000 ? 0 : bits < 0 ? -magnitude : magnitude;
   }
 };
 

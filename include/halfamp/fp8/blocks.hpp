@@ -29,56 +29,45 @@ HALFAMP_DETAIL_INLINE std::uint32_t exponent_byte(std::uint32_t amax) {
   return quotient <= least_scale_bits ? 0 : (quotient + 0x7fffffU) >> 23;
 }
 
-template <dtype From, dtype To>
-struct block_signature : signature<From, To> {
-  static constexpr int block = mx_block_size;
-};
+template <dtype From, dtype To, class Exponents>
+using mx_signature =
+    one_of<block_signature<mx_block_size, in<element_of<From>>, out<element_of<To>>, per_block<Exponents>>>;
 
 template <dtype From, dtype To>
 struct quantize_each_block {
-  using formats = signatures<block_signature<From, To>>;
+  using signatures = mx_signature<From, To, out<std::uint8_t>>;
   using partial = amax_bits;
-  static constexpr int streams = 2;
-  static constexpr unsigned reads = 0b01, writes = 0b10;
-
-  std::uint8_t* exponents;
-  std::uint64_t blocks;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, amax_bits& total) const {
-    using pack = typename Run::pack;
     HALFAMP_DETAIL_UNROLL
-    for (int i = 0; i < run.packs(); ++i) {
-      const std::uint64_t block = run.block(i);
-      if (block >= blocks) continue;
-      const pack x = run.template load<0>(i);
-      typename pack::peak peak;
-      peak.see(x);
-      const std::uint32_t amax = peak.bits(), byte = exponent_byte<To>(amax);
+    for (int block = 0; block < run.blocks(); ++block) {
+      const int first = block * Run::packs_in_block;
+      typename Run::words peak = 0;
+      HALFAMP_DETAIL_UNROLL
+      for (int i = 0; i < Run::packs_in_block; ++i) peak = max(peak, run.template load<0>(first + i).magnitudes());
+      const std::uint32_t amax = run.largest_in_block(peak), byte = exponent_byte<To>(amax);
       total.merge({amax});
-      exponents[block] = static_cast<std::uint8_t>(byte);
-      run.template store<1>(i, x * pack::filled(power_of(254 - byte)));
+      const auto scale = Run::pack::filled(power_of(254 - byte));
+      HALFAMP_DETAIL_UNROLL
+      for (int i = 0; i < Run::packs_in_block; ++i)
+        run.template store<1>(first + i, run.template load<0>(first + i) * scale);
+      run.template store_block<2>(block, byte);
     }
   }
 };
 
 template <dtype From, dtype To>
 struct dequantize_each_block {
-  using formats = signatures<block_signature<From, To>>;
+  using signatures = mx_signature<From, To, in<std::uint8_t>>;
   using partial = no_result;
-  static constexpr int streams = 2;
-  static constexpr unsigned reads = 0b01, writes = 0b10;
-
-  const std::uint8_t* exponents;
-  std::uint64_t blocks;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     HALFAMP_DETAIL_UNROLL
     for (int i = 0; i < run.packs(); ++i) {
-      const std::uint64_t block = run.block(i);
-      if (block < blocks)
-        run.template store<1>(i, run.template load<0>(i) * Run::pack::filled(power_of(exponents[block])));
+      const float power = power_of(run.template load_block<2>(i / Run::packs_in_block));
+      run.template store<1>(i, dequantized<From, To>(run.template load<0>(i), power));
     }
   }
 };
@@ -91,9 +80,10 @@ struct write_quantized_blocks {
   }
 };
 
-template <executor Executor, class From, class To>
-void require_exponents(const Executor& exec, const From* source, const To* target, const std::uint8_t* exponents,
-                       std::size_t count) {
+/// The checked row of a conversion with its exponents.
+template <class Wide, class Fp8, executor Executor, class From, class To>
+row<3> mx_row(const Executor& exec, const From* source, To* target, const std::uint8_t* exponents, std::size_t count) {
+  const row<2> values = fp8_row<Wide, Fp8>(exec, source, target, count);
   const std::size_t blocks = mx_blocks(count);
   if (blocks != 0 && exponents == nullptr) fail("exponents is a null pointer: give ", blocks, " bytes, one a block");
   const auto name = [&] { return concat("exponents (", blocks, " bytes at ", exponents, ')'); };
@@ -101,6 +91,7 @@ void require_exponents(const Executor& exec, const From* source, const To* targe
   for (const tensor_view& tensor : {view_of(source, count, "source"), view_of(target, count, "target")})
     if (overlap(tensor, {exponents, blocks, dtype::float8_e4m3}))
       fail(name(), " overlaps ", describe(tensor), ": give each its own memory");
+  return {{values.data[0], values.data[1], const_cast<std::uint8_t*>(exponents)}, count};
 }
 
 }  // namespace detail
@@ -110,24 +101,24 @@ void require_exponents(const Executor& exec, const From* source, const To* targe
 template <executor Executor, class From, class Fp8>
 pending<quantized_blocks> quantize_blocks(const Executor& exec, const From* source, Fp8* target,
                                           std::uint8_t* exponents, std::size_t count) {
-  const detail::row<2> row = detail::fp8_row<From, Fp8>(exec, source, target, count);
-  detail::require_exponents(exec, source, target, exponents, count);
+  const detail::call_scope call{detail::engine_of(exec)};
+  const detail::row<3> row = detail::mx_row<From, Fp8>(exec, source, target, exponents, count);
   detail::new_result<quantized_blocks> result{exec};
   using functor = detail::quantize_each_block<dtype_of<From>, dtype_of<Fp8>>;
-  detail::reduce_row(detail::engine_of(exec), row, detail::ready<functor>{{exponents, mx_blocks(count)}},
-                     detail::write_quantized_blocks{result.address});
+  detail::engine_of(exec).reduce(detail::only(row), detail::ready<functor>{},
+                                 detail::write_quantized_blocks{result.address});
   return std::move(result.value);
 }
 
-/// Stores x × 2^(e - 127), rounded as `cast` does. The byte 255 makes its block NaN. Does not wait. Refuses
+/// Stores x × 2^(e - 127), rounded as `dequantize` does. The byte 255 makes its block NaN. Does not wait. Refuses
 /// overlapping memory.
 template <executor Executor, class Fp8, class To>
 void dequantize_blocks(const Executor& exec, const Fp8* source, To* target, const std::uint8_t* exponents,
                        std::size_t count) {
-  const detail::row<2> row = detail::fp8_row<To, Fp8>(exec, source, target, count);
-  detail::require_exponents(exec, source, target, exponents, count);
+  const detail::call_scope call{detail::engine_of(exec)};
+  const detail::row<3> row = detail::mx_row<To, Fp8>(exec, source, target, exponents, count);
   using functor = detail::dequantize_each_block<dtype_of<Fp8>, dtype_of<To>>;
-  if (count != 0) detail::engine_of(exec).map(detail::only(row), detail::ready<functor>{{exponents, mx_blocks(count)}});
+  detail::engine_of(exec).map(detail::only(row), detail::ready<functor>{});
 }
 
 }  // namespace halfamp

@@ -31,27 +31,29 @@ struct choose_current_scale {
 template <executor Executor, class From, class Fp8>
 [[nodiscard]] pending<quantized> quantize(const Executor& exec, const From* source, Fp8* target, std::size_t count,
                                           const current_options& options = {}) {
+  const detail::call_scope call{detail::engine_of(exec)};
   const detail::row<2> row = detail::fp8_row<From, Fp8>(exec, source, target, count);
   detail::new_result<quantized> result{exec};
   auto& engine = detail::engine_of(exec);
-  detail::reduce_row(engine, detail::row<1>{{row.data[0]}, count, 0, 0, 0},
-                     detail::ready<detail::find_amax<dtype_of<From>>>{},
-                     detail::choose_current_scale<dtype_of<Fp8>>{options, result.address});
+  engine.reduce(detail::only(detail::row<1>{{row.data[0]}, count}), detail::ready<detail::find_amax<dtype_of<From>>>{},
+                detail::choose_current_scale<dtype_of<Fp8>>{options, result.address});
   using functor = detail::scale_values<dtype_of<From>, dtype_of<Fp8>>;
-  if (count != 0) engine.map(detail::only(row), detail::with_factor<functor>{&result.address->scale});
+  engine.map(detail::only(row), detail::with_factor<functor>{&result.address->scale});
   return std::move(result.value);
 }
 
 /// Stores x × `*inverse_scale`, a value in the executor's memory. It multiplies in float, and then rounds as `cast`
-/// does. Does not wait. Refuses overlapping tensors.
+/// does, but a value that only FP8's rounding has taken past the target's largest becomes that. Does not wait. Refuses
+/// overlapping tensors.
 template <executor Executor, class Fp8, class To>
 void dequantize(const Executor& exec, const Fp8* source, To* target, std::size_t count, const float* inverse_scale) {
+  const detail::call_scope call{detail::engine_of(exec)};
   const detail::row<2> row = detail::fp8_row<To, Fp8>(exec, source, target, count);
   detail::require_value(exec, inverse_scale, "inverse_scale");
   if (detail::overlap(detail::view_of(target, count, {}), detail::view_of(inverse_scale, 1, {})))
     detail::fail("inverse_scale lies inside the target: keep it in memory of its own");
   using functor = detail::scale_values<dtype_of<Fp8>, dtype_of<To>>;
-  if (count != 0) detail::engine_of(exec).map(detail::only(row), detail::with_factor<functor>{inverse_scale});
+  detail::engine_of(exec).map(detail::only(row), detail::with_factor<functor>{inverse_scale});
 }
 
 /// With the scale that the source was made with, by current or by delayed scaling, whatever has been updated since.

@@ -30,7 +30,7 @@ class delayed_scaler {
   explicit delayed_scaler(const Executor& exec, const delayed_options& options = {}) : exec_(exec), options_(options) {
     detail::validate(options);
     detail::require_not_capturing(exec, "a delayed_scaler is being made");
-    block_ = engine().allocate(sizeof(detail::delayed_memory) + sizeof(float) * capacity());
+    allocation_ = engine().allocate(sizeof(detail::delayed_memory) + sizeof(float) * capacity());
     load(delayed_state{.format = dtype_of<Fp8>});
   }
 
@@ -41,11 +41,12 @@ class delayed_scaler {
   /// largest amax counts. Does not wait. Refuses overlapping tensors.
   template <class From>
   pending<quantized> quantize(const From* source, Fp8* target, std::size_t count) {
+    const detail::call_scope call{detail::engine_of(exec_)};
     const detail::row<2> row = detail::fp8_row<From, Fp8>(exec_, source, target, count);
     detail::new_result<quantized> result{exec_};
     using functor = detail::scale_to_fp8<dtype_of<From>, dtype_of<Fp8>>;
-    detail::reduce_row(engine(), row, detail::with_factor<functor>{scale_ptr()},
-                       detail::record_amax<dtype_of<Fp8>>{memory(), result.address});
+    engine().reduce(detail::only(row), detail::with_factor<functor>{scale_ptr()},
+                    detail::record_amax<dtype_of<Fp8>>{memory(), result.address});
     return std::move(result.value);
   }
 
@@ -105,8 +106,8 @@ class delayed_scaler {
   [[nodiscard]] std::uint32_t capacity() const { return static_cast<std::uint32_t>(options_.history); }
 
   [[nodiscard]] detail::delayed_memory* memory() const {
-    if (!block_) detail::fail("this delayed_scaler was moved from: use the one that it was moved to");
-    return reinterpret_cast<detail::delayed_memory*>(block_.get());
+    if (!allocation_) detail::fail("this delayed_scaler was moved from: use the one that it was moved to");
+    return reinterpret_cast<detail::delayed_memory*>(allocation_.get());
   }
 
   [[nodiscard]] detail::delayed_memory read() const {
@@ -119,7 +120,7 @@ class delayed_scaler {
 
   Executor exec_;
   delayed_options options_;
-  std::shared_ptr<std::byte> block_;
+  std::shared_ptr<std::byte> allocation_;
 };
 
 /// As in `make_delayed_scaler<float8_e4m3>(exec, {.history = 16})`.

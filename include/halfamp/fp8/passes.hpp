@@ -45,34 +45,43 @@ HALFAMP_DETAIL_INLINE quantized describe_quantized(float scale, amax_bits amax) 
 
 template <dtype From>
 struct find_amax {
-  using formats = signatures<signature<From>>;
+  using signatures = one_of<only_reads<element_of<From>>>;
   using partial = amax_bits;
-  static constexpr int streams = 1;
-  static constexpr unsigned reads = 1, writes = 0;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, amax_bits& amax) const {
-    typename Run::pack::peak peak;
+    typename Run::words peak = 0;
     HALFAMP_DETAIL_UNROLL
-    for (int i = 0; i < run.packs(); ++i) peak.see(run.template load<0>(i));
-    amax.merge({peak.bits()});
+    for (int i = 0; i < run.packs(); ++i) peak = max(peak, run.template load<0>(i).magnitudes());
+    amax.merge({peak.largest()});
   }
 };
 
+/// FP8 values times their inverse scale. Rounding to FP8 may have taken a value past the largest of the very type that
+/// it came from. So a product that is too large by no more than that rounding becomes the largest, and not infinite.
+template <dtype From, dtype To, class Pack>
+HALFAMP_DETAIL_INLINE Pack dequantized(const Pack& x, float inverse_scale) {
+  constexpr float unrounded = 1 / (1 + 0.5F / (1 << encoding<From>::mantissa_bits));
+  const Pack product = x * Pack::filled(inverse_scale), least = x * Pack::filled(mul(inverse_scale, unrounded));
+  return Pack::from_bits(select(is_below(+largest_bits<To>, least.magnitudes()), product.bits(),
+                                product.clamped(detail::bit_cast<float>(+largest_bits<To>)).bits()));
+}
+
 /// Multiplies in float and converts.
 template <dtype From, dtype To>
-struct scale_values {
-  using formats = signatures<signature<From, To>>;
-  using partial = no_result;
-  static constexpr int streams = 2;
-  static constexpr unsigned reads = 0b01, writes = 0b10;
-
+struct scale_values : copy_values<From, To> {
   float factor;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     HALFAMP_DETAIL_UNROLL
-    for (int i = 0; i < run.packs(); ++i) run.template store<1>(i, run.template load<0>(i) * Run::pack::filled(factor));
+    for (int i = 0; i < run.packs(); ++i) {
+      if constexpr (size_of(From) == 1) {
+        run.template store<1>(i, dequantized<From, To>(run.template load<0>(i), factor));
+      } else {
+        run.template store<1>(i, run.template load<0>(i) * Run::pack::filled(factor));
+      }
+    }
   }
 };
 
@@ -103,18 +112,14 @@ struct scale_to_fp8 : scale_values<From, To> {
   HALFAMP_DETAIL_INLINE void convert_run(const Run& run, amax_bits& amax) const {
     using pack = typename Run::pack;
     const pack scale = pack::filled(this->factor);
-    typename pack::peak peak;
+    typename Run::words peak = 0;
     HALFAMP_DETAIL_UNROLL
     for (int i = 0; i < run.packs(); ++i) {
       const pack x = run.template load<0>(i);
-      peak.see(x);
-      if constexpr (Fits) {
-        run.template store<1, true>(i, x * scale);
-      } else {
-        run.template store<1>(i, x * scale);
-      }
+      peak = max(peak, x.magnitudes());
+      run.template store<1, Fits>(i, x * scale);
     }
-    amax.merge({peak.bits()});
+    amax.merge({peak.largest()});
   }
 };
 
@@ -136,19 +141,6 @@ row<2> fp8_row(const Executor& exec, const From* source, To* target, std::size_t
   static_assert(element<Wide> && (sizeof(Wide) == 2 || sizeof(Wide) == 4),
                 "FP8 is made from, and turned back into, float, float16 or bfloat16: cast other types first");
   return conversion_row(exec, source, target, count);
-}
-
-template <class Finish>
-struct finish_with_no_values {
-  Finish finish;
-  HALFAMP_DETAIL_INLINE void operator()() const { finish(amax_bits{}); }
-};
-
-/// A reduction to an amax over one row, which may be empty.
-template <class Engine, int Streams, class Make, class Finish>
-void reduce_row(Engine& engine, const row<Streams>& one, const Make& make, const Finish& finish) {
-  if (one.count == 0) return engine.once(finish_with_no_values<Finish>{finish});
-  engine.reduce(only(one), make, finish);
 }
 
 }  // namespace halfamp::detail

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <halfamp/core/executor.hpp>
-#include <halfamp/engine/rows.hpp>
+#include <halfamp/engine/contract.hpp>
 #include <halfamp/ops/stochastic.hpp>
 
 namespace halfamp {
@@ -10,10 +10,8 @@ namespace detail {
 
 template <dtype From, dtype To>
 struct copy_values {
-  using formats = signatures<signature<From, To>>;
+  using signatures = one_of<signature<in<element_of<From>>, out<element_of<To>>>>;
   using partial = no_result;
-  static constexpr int streams = 2;
-  static constexpr unsigned reads = 0b01, writes = 0b10;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
@@ -30,7 +28,7 @@ struct round_values : copy_values<From, dtype::bfloat16> {
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     HALFAMP_DETAIL_UNROLL
     for (int i = 0; i < run.packs(); ++i)
-      run.template store<1>(i, round_stochastically(run.template load<0>(i), key, run.element(i)));
+      run.template store<1>(i, round_stochastically(run.template load<0>(i), key, run.elements(i)));
   }
 };
 
@@ -43,7 +41,7 @@ row<2> conversion_row(const Executor& exec, const From* source, To* target, std:
   require_usable(exec, to);
   if (overlap(from, to) && (from.data != to.data || sizeof(From) != sizeof(To)))
     fail(describe(from), " overlaps ", describe(to), ": cast into a separate buffer");
-  return {{const_cast<From*>(source), target}, count, 0, 0, 0};
+  return {{const_cast<From*>(source), target}, count};
 }
 
 std::size_t common_size(const auto& source, const auto& target) {
@@ -59,8 +57,8 @@ std::size_t common_size(const auto& source, const auto& target) {
 /// and a NaN stays a NaN. Does not wait. It works in place between types of one size, and refuses any other overlap.
 template <executor Executor, class From, class To>
 void cast(const Executor& exec, const From* source, To* target, std::size_t count) {
+  const detail::call_scope call{detail::engine_of(exec)};
   const detail::row<2> row = detail::conversion_row(exec, source, target, count);
-  if (count == 0) return;
   detail::engine_of(exec).map(detail::only(row), detail::ready<detail::copy_values<dtype_of<From>, dtype_of<To>>>{});
 }
 
@@ -76,10 +74,10 @@ struct stochastic_rounding {
 template <executor Executor, class From, class To>
 void cast(const Executor& exec, const From* source, To* target, std::size_t count,
           const stochastic_rounding& rounding) {
+  const detail::call_scope call{detail::engine_of(exec)};
   const detail::row<2> row = detail::conversion_row(exec, source, target, count);
   static_assert(dtype_of<From> != dtype::float64 && dtype_of<To> == dtype::bfloat16,
                 "stochastic rounding goes from float or a narrower type to bfloat16");
-  if (count == 0) return;
   const auto key = detail::random_key::of_step(rounding.seed, rounding.step).of_tensor(rounding.tensor);
   detail::engine_of(exec).map(detail::only(row), detail::ready<detail::round_values<dtype_of<From>>>{{{}, key}});
 }

@@ -38,6 +38,7 @@ struct raise_flag {
 
 template <executor Executor>
 pending<tensor_stats> inspect_rows(const Executor& exec, std::span<const row<1>> rows) {
+  const call_scope call{engine_of(exec)};
   new_result<tensor_stats> stats{exec};
   engine_of(exec).reduce(rows, measure_as_stored{}, write_stats{stats.address});
   return std::move(stats.value);
@@ -58,7 +59,7 @@ template <executor Executor, class T>
   const tensor_view view = detail::view_of(data, count, {});
   detail::require_usable(exec, view);
   const detail::row<1> row = detail::row_of(view);
-  return detail::inspect_rows(exec, {&row, count == 0 ? 0U : 1U});
+  return detail::inspect_rows(exec, detail::only(row));
 }
 
 template <executor Executor, detail::memory_range Range>

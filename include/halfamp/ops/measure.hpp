@@ -1,7 +1,7 @@
 // The one functor behind every finiteness test and norm, on every executor.
 #pragma once
 
-#include <halfamp/core/tensor_list.hpp>
+#include <halfamp/engine/contract.hpp>
 #include <halfamp/ops/multiplier.hpp>
 #include <halfamp/ops/summary.hpp>
 
@@ -9,10 +9,8 @@ namespace halfamp::detail {
 
 /// Sums up a list as it is stored. A value counts as not finite if it would be so once multiplied.
 struct measure {
-  using formats = any_format;
+  using signatures = for_each_format<only_reads>;
   using partial = summary;
-  static constexpr int streams = 1;
-  static constexpr unsigned reads = 1, writes = 0;
 
   multiplier factor;
   /// Whether the product must fit the element's own type, and not just a float or a double.
@@ -20,40 +18,60 @@ struct measure {
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, summary& total) const {
-    using pack = typename Run::pack;
-    using value = typename pack::value;
-    typename pack::peak peak;
-    pack squares = pack::filled(0);
-    HALFAMP_DETAIL_UNROLL
-    for (int i = 0; i < run.packs(); ++i) {
-      const pack x = run.template load<0>(i);
-      peak.see(x);
-      squares.add_product(x, x);
+    using value = typename Run::pack::value;
+    constexpr dtype format = dtype_of<typename Run::signature::template at<0>::type>;
+    constexpr bool has_extremes = size_of(format) >= 4 || format == dtype::bfloat16;
+
+    // The largest value so far sets the range. It only rises, so hardly any run is summed twice.
+    int range = has_extremes ? range_of<value>(total.peak) : 0;
+    value top = 0, squares = 0;
+    for (;;) {
+      if (!has_extremes || range == 0) {
+        sum_run<has_extremes, false>(run, range, top, squares);
+      } else if constexpr (has_extremes) {
+        sum_run<true, true>(run, range, top, squares);
+      }
+      total.see_peak(magnitude_bits(convert_in_kernel<double>(top)));
+      if (!has_extremes || range == range_of<value>(total.peak)) break;
+      range = range_of<value>(total.peak);
     }
 
-    const auto top = peak.bits();
-    total.see_peak(magnitude_bits(convert_in_kernel<double>(detail::bit_cast<value>(top))));
     // Rounding keeps order, so the largest value overflows if any does.
-    if (magnitude_bits(factor(detail::bit_cast<value>(top))) >= first_overflow<Run::signature::format(0)>()) {
-      total.see_nonfinite(run.index());
-    } else if (top == 0 || (to_bits(1 / range<value>::limit) <= top && top <= to_bits(+range<value>::limit))) {
-      total.medium = add(total.medium, convert_in_kernel<double>(squares.total()));
-    } else if constexpr (has_extremes(Run::signature::format(0))) {
-      add_extreme(run, top > to_bits(value{1}), total);
+    if (magnitude_bits(factor(top)) >= first_overflow<format>()) return total.see_nonfinite(run.index());
+    if (opaque_bits(top) == 0) return;
+    const auto sum = convert_in_kernel<double>(squares);
+    if (range == 0) {
+      total.medium = add(total.medium, sum);
+    } else if constexpr (std::is_same_v<value, float>) {
+      total.medium =
+          add(total.medium, mul(sum, detail::bit_cast<double>(power_bits<double>(2 * range * ranges<float>::step))));
+    } else {
+      total.large = add(total.large, range > 0 ? sum : 0.0);
+      total.small = add(total.small, range > 0 ? 0.0 : sum);
     }
   }
 
  private:
-  /// A run whose largest magnitude lies between 1 / limit and limit has squares that neither overflow nor lose
-  /// anything that counts. Any other is summed again, brought into that range by `step`.
+  /// As powers of two. Beside a largest magnitude from `low` to `high`, squares do not overflow, and a value below
+  /// `floor` counts for nothing. Below and above that medium range, values are brought into it by `step`.
   template <real T>
-  struct range {
-    static constexpr T limit = static_cast<T>(sizeof(T) == 4 ? 0x1p45 : 0x1p400);
-    static constexpr T step = static_cast<T>(sizeof(T) == 4 ? 0x1p100 : summary::range_step);
+  struct ranges {
+    static constexpr bool is_float = std::is_same_v<T, float>;
+    static constexpr int floor = is_float ? -63 : -511, low = is_float ? -36 : -400, high = is_float ? 52 : 400;
+    static constexpr int step = is_float ? 88 : 600;
   };
+  static_assert(summary::range_step == 0x1p600);
 
-  HALFAMP_HOST_DEVICE static constexpr bool has_extremes(dtype format) {
-    return size_of(format) >= 4 || format == dtype::bfloat16;
+  template <real T>
+  HALFAMP_DETAIL_INLINE static constexpr auto power_bits(int exponent) {
+    using format = encoding<real_format<T>>;
+    return static_cast<typename format::bits>(exponent + format::bias) << format::mantissa_bits;
+  }
+
+  /// -1 for small, 0 for medium and 1 for large, from the bits of a double.
+  template <real T>
+  HALFAMP_DETAIL_INLINE static int range_of(std::uint64_t peak) {
+    return peak > power_bits<double>(ranges<T>::high) ? 1 : peak - 1 < power_bits<double>(ranges<T>::low) ? -1 : 0;
   }
 
   template <real T>
@@ -61,37 +79,41 @@ struct measure {
     return opaque_bits(x) & encoding<real_format<T>>::magnitude_mask;
   }
 
+  /// Magnitudes are raised to the floor and moved as integers, since arithmetic on a subnormal is slow on many CPUs.
+  template <bool Floors, bool Moves, class Run, class T>
+  HALFAMP_DETAIL_INLINE static void sum_run(const Run& run, int range, T& top, T& sum) {
+    using pack = typename Run::pack;
+    using words = typename Run::words;
+    const auto move = power_bits<T>(0) - power_bits<T>(range * ranges<T>::step);
+    const auto floor = range < 0 ? 0 : power_bits<T>(ranges<T>::floor) - move;
+    constexpr auto minus_least_normal =
+        power_bits<T>(1 - encoding<real_format<T>>::bias + ranges<T>::step) | ~encoding<real_format<T>>::magnitude_mask;
+    words peak = 0;
+    pack squares = pack::filled(0);
+    HALFAMP_DETAIL_UNROLL
+    for (int i = 0; i < run.packs(); ++i) {
+      const words magnitudes = run.template load<0>(i).magnitudes();
+      peak = max(peak, magnitudes);
+      pack x = pack::from_bits(magnitudes);
+      if (Floors) x = pack::from_bits(max(magnitudes, floor) + (Moves ? move : 0));
+      // Moving a subnormal gives it a leading one that it did not have.
+      if (Moves && range < 0)
+        x = pack::from_bits(min(x.bits(), (x + x + pack::filled(detail::bit_cast<T>(minus_least_normal))).bits()));
+      squares.add_product(x, x);
+    }
+    top = detail::bit_cast<T>(peak.largest());
+    sum = squares.total();
+  }
+
   /// The bits of the least float, or double for doubles, that is too large.
   template <dtype Format>
   [[nodiscard]] HALFAMP_DETAIL_INLINE auto first_overflow() const {
-    constexpr auto infinity = encoding < Format == dtype::float64 ? Format : dtype::float32 > ::first_nonfinite;
+    constexpr auto infinity = encoding<(Format == dtype::float64 ? Format : dtype::float32)>::first_nonfinite;
     if constexpr (size_of(Format) == 2) {
       constexpr std::uint32_t half_a_step = 1U << (22 - encoding<Format>::mantissa_bits);
       return in_element_type ? largest_bits<Format> + half_a_step : infinity;
     } else {
       return infinity;
-    }
-  }
-
-  template <class Run>
-  HALFAMP_DETAIL_INLINE static void add_extreme(const Run& run, bool is_large, summary& total) {
-    using pack = typename Run::pack;
-    using value = typename pack::value;
-    constexpr value up = range<value>::step, down = 1 / up;
-    const pack scale = pack::filled(is_large ? down : up);
-    pack squares = pack::filled(0);
-    HALFAMP_DETAIL_UNROLL
-    for (int i = 0; i < run.packs(); ++i) {
-      const pack x = run.template load<0>(i) * scale;
-      squares.add_product(x, x);
-    }
-
-    const auto sum = convert_in_kernel<double>(squares.total());
-    if constexpr (std::is_same_v<value, float>) {
-      total.medium = add(total.medium, mul(sum, is_large ? double{up} * double{up} : double{down} * double{down}));
-    } else {
-      total.large = add(total.large, is_large ? sum : 0.0);
-      total.small = add(total.small, is_large ? 0.0 : sum);
     }
   }
 };

@@ -23,13 +23,15 @@ class multiplier {
   [[nodiscard]] HALFAMP_DETAIL_INLINE float operator()(float x) const { return mul(mul(x, power_), rest_); }
   [[nodiscard]] HALFAMP_DETAIL_INLINE double operator()(double x) const { return mul(x, whole_); }
 
-  /// Each lane gets what that value would get alone.
+  /// Each lane of a pack, or of `values`, gets what that value would get alone.
   template <class Pack>
   [[nodiscard]] HALFAMP_DETAIL_INLINE Pack operator()(const Pack& x) const {
-    if constexpr (std::is_same_v<typename Pack::value, float>) {
-      return x * Pack::filled(power_) * Pack::filled(rest_);
-    } else {
+    if constexpr (std::is_same_v<typename Pack::value, double>) {
       return x * Pack::filled(whole_);
+    } else if (to_bits(power_) == to_bits(1.0F)) {
+      return x * Pack::filled(rest_);
+    } else {
+      return x * Pack::filled(power_) * Pack::filled(rest_);
     }
   }
 

@@ -25,32 +25,20 @@ struct random_key {
   }
 };
 
-template <class Isa>
-HALFAMP_DETAIL_INLINE void round_register(typename Isa::reals& x, random_key key, std::uint32_t first_element) {
-  using words = typename Isa::words;
-  words random{};
-  if constexpr (Isa::lanes > 1) {
-    constexpr std::uint32_t lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    __builtin_memcpy(&random, lane_numbers, sizeof random);
-  }
+/// Random bits for the elements with these indices. The high ones are the best.
+template <class Words>
+HALFAMP_DETAIL_INLINE Words random_bits(random_key key, const Words& elements) {
   // MurmurHash3's finaliser. Half of the key enters midway, so that no key's bits are a shifted copy of another's.
-  random += first_element + static_cast<std::uint32_t>(key.bits);
-  random = (random ^ random >> 16) * 0x85ebca6bU;
-  random = (random ^ random >> 13 ^ static_cast<std::uint32_t>(key.bits >> 32)) * 0xc2b2ae35U;
-
-  const auto bits = __builtin_bit_cast(words, x);
-  words is_nan;
-  codec<Isa>::find_nans(is_nan, bits);
-  x = __builtin_bit_cast(typename Isa::reals, (bits & is_nan) | ((bits + (random >> 16)) & 0xffff0000U & ~is_nan));
+  const Words counter = elements + static_cast<std::uint32_t>(key.bits);
+  const Words mixed = (counter ^ counter >> 16) * 0x85ebca6bU;
+  return (mixed ^ mixed >> 13 ^ static_cast<std::uint32_t>(key.bits >> 32)) * 0xc2b2ae35U;
 }
 
-/// Floats that a bfloat16 holds exactly. The lanes are the elements from `first_element` on.
-template <class Isa, std::size_t... I>
-HALFAMP_DETAIL_INLINE auto round_stochastically(const basic_pack<Isa, std::index_sequence<I...>>& x, random_key key,
-                                                std::uint32_t first_element) {
-  basic_pack<Isa, std::index_sequence<I...>> result{{x.part[I]...}};
-  (round_register<Isa>(result.part[I], key, first_element + std::uint32_t{I * Isa::lanes}), ...);
-  return result;
+/// Floats that a bfloat16 holds exactly.
+template <class Pack>
+HALFAMP_DETAIL_INLINE Pack round_stochastically(const Pack& x, random_key key, const typename Pack::words& elements) {
+  const auto rounded = (x.bits() + (random_bits(key, elements) >> 16)) & 0xffff0000U;
+  return Pack::from_bits(select(is_below(0x7f800000U, x.magnitudes()), x.bits(), rounded));
 }
 
 }  // namespace halfamp::detail

@@ -1,7 +1,7 @@
 // AdamW, and Adam, as torch.optim has them.
 #pragma once
 
-#include <halfamp/optim/fused_optimizer.hpp>
+#include <halfamp/optim/named_optimizer.hpp>
 
 namespace halfamp {
 
@@ -18,6 +18,7 @@ struct adamw_options {
   /// As in `optimizer_options`.
   bool stochastic_rounding = false;
   std::uint64_t seed = 0;
+  bool keep_master = false;
 };
 
 namespace detail {
@@ -30,33 +31,46 @@ struct adamw_step {
 
   template <class V>
   HALFAMP_DETAIL_INLINE void operator()(V& weight, const V& gradient, V* moment, const step_info& info) const {
+    const float decay = coupled_decay ? info.weight_decay : rate_product(info.lr, info.weight_decay);
     V slope = gradient.packed();
-    if (!coupled_decay) {
-      weight *= sub(1.0F, mul(info.lr, info.weight_decay));
-    } else if (has_decay(info)) {
-      slope += weight * info.weight_decay;
-    }
+    if (coupled_decay && !is_negligible(decay)) slope += bounded_change(weight * decay);
+    // Its square must be finite. Adam divides by the size of the gradients, so that a huge one loses little by this.
+    slope = slope.packed().clamped(0x1p63F);
     moment[0] += (slope - moment[0]) * one_less_beta1;
     moment[1] *= beta2;
     moment[1] += slope * one_less_beta2 * slope;
-    weight -= moment[0] * mul(info.lr, correction1) / (sqrt(moment[1]) * correction2 + eps);
+    V change = bounded_change(moment[0] * rate_product(info.lr, correction1) / (sqrt(moment[1]) * correction2 + eps));
+    if (!coupled_decay && to_bits(0x1p-16F) <= to_bits(decay) && to_bits(decay) <= to_bits(0.5F)) {
+      weight *= sub(1.0F, decay);  // with PyTorch's roundings
+    } else if (!coupled_decay && !is_negligible(decay)) {
+      // A small decay would be rounded the same way in every step, unless it is rounded together with the change.
+      change += bounded_change(weight * decay);
+    }
+    weight -= change;
   }
 };
 
+}  // namespace detail
+
+/// AdamW's `update_rule`, to build another around. The members are as in `adamw_options`.
 struct adamw_rule {
   static constexpr std::array moments{"exp_avg", "exp_avg_sq"};
 
-  double beta1, beta2, eps;
-  bool coupled_decay;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  bool coupled_decay = false;
 
-  explicit adamw_rule(const adamw_options& options)
-      : beta1(options.beta1), beta2(options.beta2), eps(options.eps), coupled_decay(options.coupled_decay) {
-    require_fraction("beta1", beta1);
-    require_fraction("beta2", beta2);
-    if (!is_within(eps, 0x1p-149, 0x1p127)) fail("eps is ", eps, ": give a value above 0 that a float holds");
+  /// Refuses bad settings.
+  void require_valid() const {
+    detail::require_fraction("beta1", beta1);
+    detail::require_fraction("beta2", beta2);
+    if (!detail::is_within(eps, 0x1p-149, 0x1p127))
+      detail::fail("eps is ", eps, ": give a value above 0 that a float holds");
   }
 
-  [[nodiscard]] HALFAMP_DETAIL_INLINE adamw_step at_step(std::int64_t step) const {
+  [[nodiscard]] HALFAMP_DETAIL_INLINE detail::adamw_step at_step(std::int64_t step) const {
+    using detail::convert_in_kernel, detail::mul, detail::sub;
     // Powers by squaring, since pow() differs between the host and the device.
     double power1 = 1, power2 = 1;
     for (double square1 = beta1, square2 = beta2; step > 0; step >>= 1) {
@@ -67,27 +81,41 @@ struct adamw_rule {
       square1 = mul(square1, square1);
       square2 = mul(square2, square2);
     }
+    // A gradient below this leaves no trace in the second moment, so with a smaller eps its step would be huge.
+    const double least_eps = detail::div(0x1p-63, detail::sqrt(sub(1.0, beta2)));
     return {convert_in_kernel<float>(sub(1.0, beta1)),
             convert_in_kernel<float>(beta2),
             convert_in_kernel<float>(sub(1.0, beta2)),
-            convert_in_kernel<float>(eps),
+            convert_in_kernel<float>(detail::is_within(eps, 0, least_eps) ? least_eps : eps),
             detail::div(1.0F, convert_in_kernel<float>(sub(1.0, power1))),
             detail::div(1.0F, detail::sqrt(convert_in_kernel<float>(sub(1.0, power2)))),
             coupled_decay};
   }
 };
 
+namespace detail {
+
+template <>
+struct rule_in<adamw_options> {
+  static adamw_rule rule_of(const adamw_options& options) {
+    return {options.beta1, options.beta2, options.eps, options.coupled_decay};
+  }
+
+  static adamw_options options_of(const adamw_rule& rule) {
+    return {.beta1 = rule.beta1, .beta2 = rule.beta2, .eps = rule.eps, .coupled_decay = rule.coupled_decay};
+  }
+};
+
 }  // namespace detail
 
-/// Keeps 8 bytes for each weight, and 4 more for a master copy. Its calls are `fused_optimizer`'s.
+/// Keeps 8 bytes for each weight, and 4 more for a master copy. Its calls are `fused_optimizer`'s, and its groups have
+/// `adamw_options`.
 template <executor Executor>
-class adamw : public fused_optimizer<Executor, detail::adamw_rule> {
+class adamw : public detail::named_optimizer<Executor, adamw_rule, adamw_options> {
  public:
   /// Refuses bad options.
   explicit adamw(const Executor& exec, const adamw_options& options = {})
-      : fused_optimizer<Executor, detail::adamw_rule>(
-            exec, detail::adamw_rule{options},
-            {options.lr, options.weight_decay, options.stochastic_rounding, options.seed}) {}
+      : detail::named_optimizer<Executor, adamw_rule, adamw_options>(exec, options) {}
 };
 
 }  // namespace halfamp

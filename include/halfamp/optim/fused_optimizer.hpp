@@ -2,311 +2,244 @@
 #pragma once
 
 #include <halfamp/ops/cast.hpp>
-#include <halfamp/optim/fused_pass.hpp>
-#include <halfamp/optim/parameters.hpp>
-#include <halfamp/optim/state_arena.hpp>
-
-#include <set>
+#include <halfamp/optim/optimizer_state.hpp>
+#include <halfamp/optim/state_view.hpp>
+#include <halfamp/optim/update_plan.hpp>
+#include <halfamp/optim/verdict_watch.hpp>
 
 namespace halfamp {
-namespace detail {
-
-/// Takes `{}`, which fits a name and options equally well, and this better than either.
-enum class empty_braces : std::uint8_t {};
-
-}  // namespace detail
-
-/// One array of an optimizer's state, in the executor's memory. It is valid while the optimizer lives.
-struct state_view {
-  /// The tensor's name, or else its index; a dot; and "master" or the moment's name. No two are the same: a tensor's
-  /// name that an earlier one has taken gets '#' and its index, as in "weight#3.master".
-  std::string name;
-  float* data = nullptr;
-  std::size_t count = 0;
-};
 
 /// Updates the caller's weights from their scaled gradients. Each may be float, float16 or bfloat16.
-/// The same gradients and factor give the same bits on every executor. It can be moved but not copied.
+/// optim/arguments.hpp has the forms of `add`. The same gradients and factor give the same bits on every executor. It
+/// can be moved but not copied. An index is a result of `add`, and a call on one of tied weights is a call on all.
 template <executor Executor, update_rule Rule>
-class fused_optimizer {
+class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>> {
  public:
-  fused_optimizer(const Executor& exec, const Rule& rule, const optimizer_options& options = {})
-      : exec_(exec),
-        rule_(rule),
-        options_(options),
-        slot_(std::make_unique<detail::slot>(detail::access::inside(exec))) {
+  /// The rule and the options are those of group 0.
+  fused_optimizer(const Executor& exec, const Rule& rule, const optimizer_options& options = {}) {
+    const detail::call_scope call{detail::engine_of(exec)};
     detail::require_not_capturing(exec, "an optimizer is being made");
-    detail::require_rate("lr", options.lr);
-    detail::require_rate("weight_decay", options.weight_decay);
-    engine().once(detail::assign<detail::optimizer_memory>{memory(), {options.lr, 0}});
+    groups_.add(detail::engine_of(exec), rule, options);
+    state_ = std::make_unique<detail::optimizer_state<Executor>>(exec, options);
   }
 
-  /// Adds a tensor under the next index, and gives 16-bit weights a float master copy of their present values.
-  /// It may come at any time, and counts its own steps from then on. Allocates, and after a step waits.
-  ///
-  /// The same weights, gradients and options again (tied weights) are updated once. Any other overlap is refused.
-  template <class Weight, class Gradient>
-  void add(Weight* weights, Gradient* gradients, std::size_t count, std::string_view name = {},
-           const tensor_options& options = {}) {
-    static_assert(!std::is_const_v<Weight>, "an optimizer writes the weights, so they cannot be const");
-    insert({detail::view_of(weights, count, name), detail::view_of(gradients, count, name), options},
-           !std::is_const_v<Gradient>);
-  }
+  /// The list to check before a step. It follows `add`, `set_active`, `rebind` and `resize`, and a copy of it does not.
+  [[nodiscard]] const tensor_list& gradients() const { return state().parameters.gradients(); }
 
-  template <class Weight, class Gradient>
-  void add(Weight* weights, Gradient* gradients, std::size_t count, const tensor_options& options) {
-    add(weights, gradients, count, {}, options);
-  }
-
-  template <class Weight, class Gradient>
-  void add(Weight* weights, Gradient* gradients, std::size_t count, detail::empty_braces) {
-    add(weights, gradients, count);
-  }
-
-  /// For two contiguous ranges of one size.
-  template <detail::memory_range Weights, detail::memory_range Gradients>
-  void add(Weights&& weights, Gradients&& gradients, std::string_view name = {}, const tensor_options& options = {}) {
-    detail::require_lasting<Weights>();
-    detail::require_lasting<Gradients>();
-    if (std::cmp_not_equal(std::size(weights), std::size(gradients)))
-      detail::fail('\'', name, "' has ", std::size(weights), " weights and ", std::size(gradients),
-                   " gradients: give ranges of one size");
-    add(detail::data_of(weights), detail::data_of(gradients), static_cast<std::size_t>(std::size(weights)), name,
-        options);
-  }
-
-  template <detail::memory_range Weights, detail::memory_range Gradients>
-  void add(Weights&& weights, Gradients&& gradients, const tensor_options& options) {
-    add(std::forward<Weights>(weights), std::forward<Gradients>(gradients), std::string_view{}, options);
-  }
-
-  template <detail::memory_range Weights, detail::memory_range Gradients>
-  void add(Weights&& weights, Gradients&& gradients, detail::empty_braces) {
-    add(std::forward<Weights>(weights), std::forward<Gradients>(gradients));
-  }
-
-  /// For types that are known only at run time.
-  void add(void* weights, dtype weight_type, void* gradients, dtype gradient_type, std::size_t count,
-           std::string_view name = {}, const tensor_options& options = {}) {
-    insert({{weights, count, weight_type, name}, {gradients, count, gradient_type, name}, options}, true);
-  }
-
-  void add(void* weights, dtype weight_type, void* gradients, dtype gradient_type, std::size_t count,
-           const tensor_options& options) {
-    add(weights, weight_type, gradients, gradient_type, count, {}, options);
-  }
-
-  void add(void* weights, dtype weight_type, void* gradients, dtype gradient_type, std::size_t count,
-           detail::empty_braces) {
-    add(weights, weight_type, gradients, gradient_type, count);
-  }
-
-  /// The list to check before a step.
-  [[nodiscard]] const tensor_list& gradients() const { return parameters_.gradients(); }
-
-  /// Applies a verdict on these gradients, or on a list that has them among others. If it is not finite, nothing
-  /// changes. Never writes a gradient, and does not wait. Refuses a verdict from another executor, and warns,
-  /// once, of a gradient that the verdict's check did not read.
-  void step(const pending<verdict>& decided) {
-    if (&detail::access::inside(decided).space() != &slot().space())
+  /// Applies this step's verdict on these gradients, or on a list that has them among others. If it is not finite, or
+  /// vetoed, no weight and no state changes. Does not wait. Refuses a verdict from another executor. Warns, once each,
+  /// of a verdict that is spent and of a gradient that its check did not read in full.
+  void step(const pending<verdict>& decided, const step_options& options = {}) {
+    const detail::call_scope call{engine()};
+    const detail::slot& slot = detail::access::inside(decided);
+    if (&slot.space() != &engine())
       detail::fail("the verdict comes from another executor: make the scaler and the optimizer from the same one");
-    parameters_.warn_if_unchecked(detail::access::inside(decided).subject);
-    const verdict* address = decided.ptr();
-    engine().reduce(std::span<const row>{rows_}, detail::make_fused_pass<Rule>{rule_, memory(), address, options_.seed},
-                    detail::count_step{memory(), address});
-    may_have_steps_ = true;
-    resumed_empty_ = false;
+    prepare_step(options);
+    watch_.inspect(engine(), slot.origin, detail::access::inside(gradients()));
+    take_step(decided.ptr(), options);
+    watch_.note_applied(slot.origin);
   }
 
-  /// Does not wait. A captured step uses the rate that was last set before each replay, so this is refused in a
-  /// capture.
-  void set_lr(double lr) {
-    detail::require_rate("lr", lr);
-    detail::require_not_capturing(exec_, "set_lr was called");
-    engine().once(detail::assign<double>{&memory()->lr, lr});
-    options_.lr = lr;
+  /// Applies gradients that are not scaled, with no check: a NaN among them goes into its weight.
+  void step(const step_options& options = {}) {
+    const detail::call_scope call{engine()};
+    prepare_step(options);
+    take_step(nullptr, options);
   }
 
-  [[nodiscard]] double lr() const { return options_.lr; }
+  /// Returns the new group's number, for `tensor_options::group`. It has group 0's rule, unless one is given.
+  std::size_t add_group(const optimizer_options& options) { return add_group(rule(), options); }
+
+  std::size_t add_group(const Rule& rule, const optimizer_options& options) {
+    detail::require_not_capturing(state().exec, "add_group was called");
+    groups_.add(engine(), rule, options);
+    return groups_.size() - 1;
+  }
+
+  [[nodiscard]] std::size_t groups() const { return groups_.size(); }
+  [[nodiscard]] Rule rule(std::size_t group = 0) const { return *group_at(group).rule; }
+  [[nodiscard]] optimizer_options options(std::size_t group = 0) const { return group_at(group).options; }
+  [[nodiscard]] double lr(std::size_t group = 0) const { return options(group).lr; }
+
+  // These do not wait. A captured step uses what was last set before each replay, so they are refused in a capture.
+  void set_options(const optimizer_options& options, std::size_t group = 0) {
+    set_group("set_options was called", rule(group), options, group);
+  }
+  void set_rule(const Rule& rule, std::size_t group = 0) {
+    set_group("set_rule was called", rule, options(group), group);
+  }
+
+  void set_lr(double lr, std::size_t group = 0) {
+    optimizer_options changed = options(group);
+    changed.lr = lr;
+    set_group("set_lr was called", rule(group), changed, group);
+  }
+
+  /// An inactive tensor is not checked, updated, decayed or counted, and its gradients are never touched.
+  void set_active(std::size_t index, bool active) { state().set_active(index, active); }
+  [[nodiscard]] bool is_active(std::size_t index) const { return state().parameters[index].is_active; }
+
+  /// Follows a tensor to other memory: pointers or ranges, with the count and the types that it had. An overlap with
+  /// another tensor is refused by the next `step` or `add`, since that one may be about to move too.
+  void rebind(std::size_t index, const detail::new_place& weights, const detail::new_place& gradients) {
+    const detail::call_scope call{engine()};
+    state().rebind(index, weights, gradients);
+  }
+
+  /// As `rebind`, with another count. The new weights must hold their values: a master copy is kept where it still
+  /// rounds to its weight. The count of steps stays. Allocates, and waits.
+  void resize(std::size_t index, const detail::new_place& weights, const detail::new_place& gradients,
+              std::size_t count, const resize_options& options = {}) {
+    const detail::call_scope call{engine()};
+    state().resize(index, weights, gradients, count, options);
+  }
+
+  template <detail::memory_range Weights, detail::memory_range Gradients>
+  void resize(std::size_t index, Weights&& weights, Gradients&& gradients, const resize_options& options) {
+    const auto count = static_cast<std::size_t>(std::size(weights));
+    resize(index, std::forward<Weights>(weights), std::forward<Gradients>(gradients), count, options);
+  }
+
+  template <detail::memory_range Weights, detail::memory_range Gradients>
+  void resize(std::size_t index, Weights&& weights, Gradients&& gradients) {
+    resize(index, std::forward<Weights>(weights), std::forward<Gradients>(gradients), resize_options{});
+  }
+
+  /// Sets each master copy to its weights. Does not wait.
+  void reload_master() {
+    using pass = detail::fill_masters<detail::for_master_forms<detail::filling>>;
+    engine().map(std::span<const detail::master_row>{masters("reload_master")}, detail::ready<pass>{});
+  }
+
+  /// The same, after only some weights were changed from outside: a master that still rounds to its weight is kept.
+  void sync_master() { state().sync_masters_of(masters("sync_master")); }
+
+  /// Sets the weights from their master copies, as the latest step would have. Does not wait.
+  void write_weights() {
+    auto& own = state();
+    engine().map(std::span<const detail::master_row>{masters("write_weights")},
+                 detail::write_from_masters::maker{own.memory(), own.seed, own.rounds_at_random});
+  }
+
+  /// Keeps a float average of each weight. It starts at the exact weight, and each applied step moves it there by
+  /// 1 - `decay` of the way. Allocates. A later call only changes the decay.
+  void keep_average(double decay) { state().keep_average(decay); }
+
+  /// Puts the average into the weights until the guard ends. Calls that use the weights are refused meanwhile.
+  average_guard<Executor> use_average() { return state().use_average(); }
 
   /// The steps that were not skipped. Waits.
-  [[nodiscard]] std::int64_t steps() const { return slot().template read<detail::optimizer_memory>().steps; }
+  [[nodiscard]] std::int64_t steps() const { return state().steps(); }
 
-  /// Those of them since this tensor was added. Waits.
+  /// Those of them in which this tensor was there and active. Waits.
   [[nodiscard]] std::int64_t tensor_steps(std::size_t index) const {
-    const auto at = row_index(index);
-    return steps() - (at ? rows_[*at].settings.missed_steps : 0);
+    std::int64_t count = 0;
+    engine().read(&count, state().parameters[index].steps, sizeof count);
+    return count;
   }
 
-  /// Resumes the count, once the tensors have been added. Those that were added late stay as many steps behind it,
-  /// down to 0.
+  /// Resumes the count, once the tensors have been added. Those that have missed steps stay as many behind it, down
+  /// to 0.
   void set_steps(std::int64_t steps) {
     if (steps < 0 || steps >> 62 != 0) detail::fail("steps is ", steps, ": give a count from 0 to below 2^62");
-    detail::require_not_capturing(exec_, "set_steps was called");
-    engine().once(detail::assign<std::int64_t>{&memory()->steps, steps});
-    for (row& r : rows_) r.settings.missed_steps = std::min(r.settings.missed_steps, steps);
-    may_have_steps_ = true;
-    resumed_empty_ = steps != 0 && parameters_.size() == 0;
+    detail::require_not_capturing(state().exec, "set_steps was called");
+    state().set_steps(steps);
+    resumed_empty_ = steps != 0 && gradients().empty();
   }
 
-  /// Resumes the count of a tensor that was added late: after `set_steps`, and before a step is captured. Waits.
+  /// Resumes the count of a tensor that has missed steps, after `set_steps`. Waits.
   void set_tensor_steps(std::size_t index, std::int64_t count) {
-    const auto at = row_index(index);
-    const std::int64_t all = steps();
-    if (count < 0 || count > all)
+    std::int64_t* target = state().parameters[index].steps;
+    if (const std::int64_t all = steps(); count < 0 || count > all)
       detail::fail("tensor ", index, " cannot have ", count, " steps of the optimizer's ", all,
                    ": call set_steps first");
-    if (at) rows_[*at].settings.missed_steps = all - count;
+    engine().once(detail::assign<std::int64_t>{target, count});
   }
 
-  /// Every master copy and moment, in the order of `add`, to save or to load into. Does not wait, so on CUDA copy them
-  /// on the executor's stream: `add` and `step` may still be writing them.
-  [[nodiscard]] std::vector<state_view> state_views() const {
-    std::vector<state_view> views;
-    std::set<std::string> taken;
-    for (const row& r : rows_) {
-      std::string name{gradients()[r.index].name};
-      if (name.empty()) name = detail::concat(r.index);
-      while (!taken.insert(name).second) name += detail::concat('#', r.index);
-      for_each_state(r, [&](float* data, std::string_view role) {
-        views.push_back({detail::concat(name, '.', role), data, r.count});
-      });
-    }
-    return views;
-  }
+  /// Every master copy, moment and average, in the order of `add`, to save or to load into. Does not wait, so on CUDA
+  /// copy them on the executor's stream: `add` and `step` may still be writing them.
+  [[nodiscard]] std::vector<state_view> state_views() const { return detail::state_views_of<Rule>(state().parameters); }
 
-  /// Sets each master copy to its weights, after those were changed from outside. Does not wait.
-  void reload_master() {
-    for (const row& r : rows_)
-      if (r.data[detail::rounded_stream] != nullptr) fill_master(r, parameters_[r.index].weights.type);
+ protected:
+  void set_group(std::string_view what, const Rule& rule, const optimizer_options& given, std::size_t group) {
+    const detail::call_scope call{engine()};
+    const int had = detail::moments_needed_by(*group_at(group).rule), needs = detail::moments_needed_by(rule);
+    const optimizer_options options = groups_.checked(rule, given);
+    detail::require_not_capturing(state().exec, what);
+    const auto commit = [&] { groups_.set(engine(), group, rule, options); };
+    if constexpr (detail::has_optional_moments<Rule>)
+      if (needs > had) return state().provide_moments(group, needs, commit);
+    commit();
   }
 
  private:
-  using row = detail::row_for<detail::fused_pass<Rule>>;
+  friend detail::access;
+  friend detail::add_forms<fused_optimizer>;
 
-  [[nodiscard]] auto& engine() const { return detail::engine_of(exec_); }
+  [[nodiscard]] detail::optimizer_state<Executor>& inside() const { return state(); }
 
-  [[nodiscard]] detail::slot& slot() const {
-    if (!slot_) detail::fail("this optimizer was moved from: use the one that it was moved to");
-    return *slot_;
+  [[nodiscard]] detail::optimizer_state<Executor>& state() const {
+    if (!state_) detail::fail("this optimizer was moved from: use the one that it was moved to");
+    return *state_;
   }
 
-  [[nodiscard]] detail::optimizer_memory* memory() const { return slot().template use<detail::optimizer_memory>(); }
+  [[nodiscard]] auto& engine() const { return state().engine(); }
 
-  [[nodiscard]] int moments() const {
-    if constexpr (detail::has_optional_moments<Rule>) {
-      if (!rule_.needs_moments) return 0;
-    }
-    return detail::moment_count<Rule>;
+  [[nodiscard]] const auto& group_at(std::size_t group) const {
+    (void)state();
+    return groups_[group];
   }
 
-  template <class Use>
-  void for_each_state(const row& r, const Use& use) const {
-    if (r.data[detail::rounded_stream] != nullptr) use(static_cast<float*>(r.data[detail::exact_stream]), "master");
-    for (int i = 0; i < moments(); ++i)
-      use(static_cast<float*>(r.data[detail::first_moment_stream + i]), std::data(Rule::moments)[i]);
+  [[nodiscard]] std::vector<detail::master_row> masters(std::string_view call) const {
+    state().require_own_weights(call);
+    state().parameters.require_apart();
+    return detail::master_rows(state().parameters.all());
   }
 
-  [[nodiscard]] std::optional<std::size_t> row_index(std::size_t index) const {
-    (void)gradients()[index];  // refuses an index past the end
-    return parameters_[index].row;
-  }
-
-  [[nodiscard]] detail::weight_storage storage_of(dtype weights) const {
-    using enum detail::weight_storage;
-    if (weights == dtype::bfloat16) return options_.stochastic_rounding ? stochastic_bfloat16 : bfloat16_and_master;
-    return weights == dtype::float16 ? float16_and_master : float32;
-  }
-
-  [[nodiscard]] bool has_master(dtype weights) const {
-    return weights == dtype::float16 || storage_of(weights) == detail::weight_storage::bfloat16_and_master;
-  }
-
-  void validate(const detail::parameter& added) const {
-    (void)slot();
-    detail::require_not_capturing(exec_, "a tensor is being added to an optimizer");
+  template <class Weight, class Gradient>
+  std::size_t insert(detail::parameter added) {
+    const detail::call_scope call{engine()};
+    detail::require_not_capturing(state().exec, "a tensor is being added to an optimizer");
+    state().require_own_weights("add");
     if (resumed_empty_)
       detail::fail(detail::describe(added.weights), " is added after set_steps, so it would count its steps from 0: ",
                    "add the tensors first, and then call set_steps");
-    detail::parameter_list::for_each_buffer(added, [&](const char* role, const tensor_view& view) {
-      detail::require_usable(exec_, view);
-      if (view.type != dtype::float32 && size_of(view.type) != 2)
-        detail::fail("an optimizer cannot take ", detail::describe(view), " as ", role,
-                     ": give float32, float16 or bfloat16");
-    });
-    const tensor_options& options = added.options;
-    detail::require_rate("weight_decay", options.weight_decay.value_or(0));
-    detail::require_rate("lr_scale", options.lr_scale);
-    if (options.master != nullptr && !has_master(added.weights.type))
-      detail::fail(detail::describe(added.weights), " is updated with no master copy: leave `master` out");
-    for (auto i = static_cast<std::size_t>(moments()); i < options.moments.size(); ++i)
-      if (options.moments[i] != nullptr)
-        detail::fail(detail::describe(added.weights), " has a buffer for moment ", i, ", but this optimizer keeps ",
-                     moments(), ": leave it out");
+    added.moments = detail::moments_needed_by(*groups_[added.options.group].rule);
+    if constexpr (std::is_same_v<Weight, bfloat16>)
+      if (state().drops_masters) return insert_as<detail::weight_form<Weight, false>, Gradient>(std::move(added));
+    return insert_as<detail::weight_form<Weight, !std::is_same_v<Weight, float>>, Gradient>(std::move(added));
   }
 
-  void insert(detail::parameter added, bool is_writable) {
-    validate(added);
-    if (const detail::parameter* tied = parameters_.find_tied(added)) {
-      added.row = tied->row;
-    } else if (added.weights.count != 0) {
-      added.row = rows_.size();
-      rows_.push_back(make_row(added));
-      for_each_state(rows_.back(), [&](const float* data, std::string_view) {
-        parameters_.reserve(detail::view_of(data, added.weights.count, {}));
-      });
-    }
-    parameters_.add(added, is_writable);
+  template <class Form, class Gradient>
+  std::size_t insert_as(detail::parameter added) {
+    plan_.template offer<Form, Gradient>();
+    return state().template add<Form>(std::move(added));
   }
 
-  row make_row(const detail::parameter& added) {
-    const tensor_view &weights = added.weights, &gradients = added.gradients;
-    const tensor_options& options = added.options;
-    row r{
-        {},
-        weights.count,
-        rows_.empty() ? 0 : detail::next_start(rows_.back()),
-        static_cast<std::uint32_t>(parameters_.size()),
-        detail::kind_of(gradients.type, storage_of(weights.type), moments() == detail::moment_count<Rule>),
-        {detail::convert<float>(options.lr_scale),
-         detail::convert<float>(options.weight_decay.value_or(options_.weight_decay)), may_have_steps_ ? steps() : 0}};
-    const bool master = has_master(weights.type);
-    r.data[detail::gradient_stream] = const_cast<void*>(gradients.data);
-    r.data[master ? detail::rounded_stream : detail::exact_stream] = const_cast<void*>(weights.data);
-
-    // All is allocated before anything is written, so that running out of memory leaves the caller's buffers alone.
-    const std::size_t phase = detail::begin_of(weights) / size_of(weights.type) % 4;
-    const auto buffer = [&](float* own) { return own != nullptr ? own : arena_.take(engine(), r.count, phase); };
-    void** moment = r.data + detail::first_moment_stream;
-    const auto kept = static_cast<std::size_t>(moments());
-    if (master) r.data[detail::exact_stream] = buffer(options.master);
-    for (std::size_t i = 0; i < kept; ++i) moment[i] = buffer(options.moments[i]);
-
-    const auto is_new = [&](const float* own) { return own == nullptr || !options.keep_contents; };
-    if (master && is_new(options.master)) fill_master(r, weights.type);
-    for (std::size_t i = 0; i < kept; ++i)
-      if (is_new(options.moments[i])) engine().zero(moment[i], r.count * sizeof(float));
-    return r;
+  /// All that can be refused, or run out of memory.
+  void prepare_step(const step_options& options) {
+    auto& own = state();
+    own.require_own_weights("step");
+    own.parameters.require_apart();
+    plan_.refresh(own.parameters, groups_);
+    own.average.refresh(own.parameters);
+    if (const auto& index = plan_.first_const(); options.zero_gradients && index)
+      detail::fail("zero_gradients cannot clear the const gradients of ", own.parameters.describe(*index),
+                   ": add writable ones");
   }
 
-  void fill_master(const row& r, dtype type) const {
-    const void* weights = r.data[detail::rounded_stream];
-    auto* master = static_cast<float*>(r.data[detail::exact_stream]);
-    if (type == dtype::float16) {
-      halfamp::cast(exec_, static_cast<const float16*>(weights), master, r.count);
-    } else {
-      halfamp::cast(exec_, static_cast<const bfloat16*>(weights), master, r.count);
-    }
+  void take_step(const verdict* decided, const step_options& options) {
+    auto& own = state();
+    plan_.run(engine(), {own.memory(), groups_[0].memory(), decided, own.seed, own.rounds_at_random,
+                         options.zero_gradients, true});
+    own.average.follow(engine(), own.memory(), decided);
+    resumed_empty_ = false;
   }
 
-  Executor exec_;
-  Rule rule_;
-  optimizer_options options_;
-  std::unique_ptr<detail::slot> slot_;
-  detail::parameter_list parameters_;
-  std::vector<row> rows_;
-  detail::state_arena arena_;
-  bool may_have_steps_ = false;
+  std::unique_ptr<detail::optimizer_state<Executor>> state_;
+  detail::group_table<Rule> groups_;
+  detail::update_plan<detail::engine_t<Executor>, Rule> plan_;
+  detail::verdict_watch watch_;
   /// The count was set while there was no tensor to take it, and no step has followed.
   bool resumed_empty_ = false;
 };

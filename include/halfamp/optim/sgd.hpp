@@ -1,7 +1,7 @@
 // Stochastic gradient descent, as torch.optim has it.
 #pragma once
 
-#include <halfamp/optim/fused_optimizer.hpp>
+#include <halfamp/optim/named_optimizer.hpp>
 
 namespace halfamp {
 
@@ -17,53 +17,84 @@ struct sgd_options {
   /// As in `optimizer_options`.
   bool stochastic_rounding = false;
   std::uint64_t seed = 0;
+  bool keep_master = false;
 };
 
 namespace detail {
 
-struct sgd_rule : optional_moments {
-  static constexpr std::array moments{"momentum_buffer"};
-
+struct sgd_step {
   float momentum, undamped;
   bool nesterov;
-
-  explicit sgd_rule(const sgd_options& options)
-      : optional_moments{is_positive(options.momentum)},
-        momentum(convert<float>(options.momentum)),
-        undamped(needs_moments ? convert<float>(1 - options.dampening) : 1),
-        nesterov(options.nesterov) {
-    require_rate("momentum", options.momentum);
-    if (!is_within(options.dampening, 0, 1)) fail("dampening is ", options.dampening, ": give a value from 0 to 1");
-    if (nesterov && (!needs_moments || to_bits(options.dampening) != 0))
-      fail("nesterov is set with momentum ", options.momentum, " and dampening ", options.dampening,
-           ": give a momentum above 0 and no dampening");
-  }
 
   template <class V>
   HALFAMP_DETAIL_INLINE void operator()(V& weight, const V& gradient, V* moment, const step_info& info) const {
     V slope = gradient.packed();
-    if (has_decay(info)) slope += weight * info.weight_decay;
-    moment[0] *= momentum;
-    moment[0] += slope * (info.step == 1 ? 1.0F : float{undamped});
-    if (nesterov) {
-      weight -= (slope + moment[0] * momentum) * info.lr;
-    } else {
-      weight -= moment[0] * info.lr;
+    if (!is_negligible(info.weight_decay)) slope += bounded_change(weight * info.weight_decay);
+    if (to_bits(momentum) << 1 != 0) {
+      moment[0] *= momentum;
+      moment[0] += slope * undamped;
+      if (nesterov) {
+        slope += moment[0] * momentum;
+      } else {
+        slope = moment[0].packed();
+      }
     }
+    weight -= slope * info.lr;
   }
 };
 
 }  // namespace detail
 
-/// Keeps 4 bytes for each weight if it has momentum, and 4 for a master copy. Its calls are `fused_optimizer`'s.
+/// SGD's `update_rule`, to build another around. The members are as in `sgd_options`.
+struct sgd_rule {
+  static constexpr std::array moments{"momentum_buffer"};
+
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+
+  /// Without momentum, no buffer is allocated.
+  [[nodiscard]] bool needs_moments() const { return detail::is_positive(momentum); }
+
+  /// Refuses bad settings.
+  void require_valid() const {
+    detail::require_rate("momentum", momentum);
+    if (!detail::is_within(dampening, 0, 1)) detail::fail("dampening is ", dampening, ": give a value from 0 to 1");
+    if (nesterov && (!needs_moments() || detail::to_bits(dampening) != 0))
+      detail::fail("nesterov is set with momentum ", momentum, " and dampening ", dampening,
+                   ": give a momentum above 0 and no dampening");
+  }
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE detail::sgd_step at_step(std::int64_t step) const {
+    using detail::convert_in_kernel;
+    return {convert_in_kernel<float>(momentum), step == 1 ? 1 : convert_in_kernel<float>(detail::sub(1.0, dampening)),
+            nesterov};
+  }
+};
+
+namespace detail {
+
+template <>
+struct rule_in<sgd_options> {
+  static sgd_rule rule_of(const sgd_options& options) {
+    return {options.momentum, options.dampening, options.nesterov};
+  }
+
+  static sgd_options options_of(const sgd_rule& rule) {
+    return {.momentum = rule.momentum, .dampening = rule.dampening, .nesterov = rule.nesterov};
+  }
+};
+
+}  // namespace detail
+
+/// Keeps 4 bytes for each weight if it has momentum, and 4 for a master copy. Its calls are `fused_optimizer`'s, and
+/// its groups have `sgd_options`.
 template <executor Executor>
-class sgd : public fused_optimizer<Executor, detail::sgd_rule> {
+class sgd : public detail::named_optimizer<Executor, sgd_rule, sgd_options> {
  public:
   /// Refuses bad options.
   explicit sgd(const Executor& exec, const sgd_options& options = {})
-      : fused_optimizer<Executor, detail::sgd_rule>(
-            exec, detail::sgd_rule{options},
-            {options.lr, options.weight_decay, options.stochastic_rounding, options.seed}) {}
+      : detail::named_optimizer<Executor, sgd_rule, sgd_options>(exec, options) {}
 };
 
 }  // namespace halfamp

@@ -1,42 +1,45 @@
-// Memory for master weights and moments.
+// Memory for master weights, moments and averages.
 #pragma once
 
 #include <halfamp/core/memory_space.hpp>
 
-#include <cstddef>
-#include <utility>
-
 namespace halfamp::detail {
 
-/// Large arrays get an allocation each, and small ones share. Nothing is freed before the arena is.
+/// Large arrays get an allocation each, and small ones share. An allocation is freed with the last of its arrays.
 class state_arena {
  public:
-  /// Not initialised. The array begins `phase` floats past a cache line, so that it can be aligned where its weights
-  /// are.
-  float* take(memory_space& space, std::size_t count, std::size_t phase) {
-    const std::size_t bytes = ((phase + count) * sizeof(float) + line - 1) / line * line;
-    std::byte* start = nullptr;
-    if (bytes > shared_block / 16) {
-      const bool staggers = bytes >= shared_block && space.wants_stagger();
-      const std::size_t stagger = staggers ? (1 + blocks_.size() % 5) * 11 * line : 0;
-      start = blocks_.emplace_back(space.allocate(stagger + bytes)).get() + stagger;
-    } else {
-      if (bytes > left_) {
-        next_ = blocks_.emplace_back(space.allocate(shared_block)).get();
-        left_ = shared_block;
-      }
-      start = std::exchange(next_, next_ + bytes);
-      left_ -= bytes;
+  /// Not initialised, and null for no elements. It begins as many elements past a sector's border as `beside` does, so
+  /// that a kernel can align both at once.
+  template <class T>
+  std::shared_ptr<T> take(memory_space& space, const tensor_view& beside) {
+    if (beside.count == 0) return nullptr;
+    const std::size_t phase = begin_of(beside) % 32 / size_of(beside.type);
+    const std::size_t bytes = ((phase + beside.count) * sizeof(T) + line - 1) / line * line;
+    if (bytes > shared_bytes / 16) {
+      const bool staggers = bytes >= shared_bytes && space.wants_stagger();
+      const std::size_t stagger = staggers ? (1 + large_arrays_++ % 5) * 11 * line : 0;
+      return part_of<T>(space.allocate(stagger + bytes), stagger, phase);
     }
-    return reinterpret_cast<float*>(start) + phase;
+    if (!shared_ || used_ + bytes > shared_bytes) {
+      shared_ = space.allocate(shared_bytes);
+      used_ = 0;
+    }
+    used_ += bytes;
+    return part_of<T>(shared_, used_ - bytes, phase);
   }
 
  private:
-  static constexpr std::size_t line = 64, shared_block = std::size_t{1} << 18;
+  static constexpr std::size_t line = 64, shared_bytes = std::size_t{1} << 18;
 
-  std::vector<std::shared_ptr<std::byte>> blocks_;
-  std::byte* next_ = nullptr;
-  std::size_t left_ = 0;
+  template <class T>
+  static std::shared_ptr<T> part_of(const std::shared_ptr<std::byte>& allocation, std::size_t offset,
+                                    std::size_t phase) {
+    return {allocation, reinterpret_cast<T*>(allocation.get() + offset) + phase};
+  }
+
+  std::shared_ptr<std::byte> shared_;
+  std::size_t used_ = 0;
+  std::size_t large_arrays_ = 0;
 };
 
 }  // namespace halfamp::detail

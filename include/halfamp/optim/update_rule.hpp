@@ -1,37 +1,23 @@
-// What an update rule is, and the settings that go with any rule.
+// What an update rule is, and how one is built around another.
 #pragma once
 
-#include <halfamp/engine/pack_math.hpp>
+#include <halfamp/engine/values.hpp>
+#include <halfamp/optim/options.hpp>
 
-#include <array>
-#include <cstdint>
-#include <optional>
 #include <string_view>
 
 namespace halfamp {
 
 /// What a rule is told about the tensor that it updates.
 struct step_info {
-  /// The learning rate times the tensor's `lr_scale`.
+  /// Its group's learning rate times the tensor's `lr_scale`.
   float lr;
   float weight_decay;
-  /// 1 in the tensor's first step. Skipped steps do not count.
+  /// 1 in the tensor's first step. Skipped steps do not count, nor those in which it was inactive.
   std::int64_t step;
 };
 
-/// For `fused_optimizer`. `adamw_options` and `sgd_options` have the same members, among their own.
-struct optimizer_options {
-  double lr = 1e-3;
-  double weight_decay = 0;
-  /// bfloat16 weights get no master copy, and are rounded at random instead, so that small updates add up on average.
-  bool stochastic_rounding = false;
-  /// The random bits depend on this, `steps()`, the tensor's index and the element's index alone.
-  std::uint64_t seed = 0;
-};
-
 namespace detail {
-
-inline constexpr std::size_t max_moments = 3;
 
 template <class Rule>
 inline constexpr int moment_count = static_cast<int>(std::size(Rule::moments));
@@ -46,10 +32,50 @@ HALFAMP_DETAIL_INLINE auto rule_at(const Rule& rule, std::int64_t step) {
   }
 }
 
-/// A decay of 0 is left out, as in PyTorch: times an infinite weight, such as a mask, it would give a NaN.
-HALFAMP_DETAIL_INLINE bool has_decay(const step_info& info) { return to_bits(info.weight_decay) << 1 != 0; }
+/// A rule whose settings may make its moments needless, as SGD's do. It then finds zeros in their place.
+template <class Rule>
+concept has_optional_moments = requires(const Rule& rule) { rule.needs_moments(); };
+
+template <class Rule>
+int moments_needed_by(const Rule& rule) {
+  if constexpr (has_optional_moments<Rule>) return rule.needs_moments() ? moment_count<Rule> : 0;
+  return moment_count<Rule>;
+}
+
+/// The built-in rules refuse bad settings when an optimizer is given them.
+template <class Rule>
+void validate_rule(const Rule& rule) {
+  if constexpr (requires { rule.require_valid(); }) rule.require_valid();
+}
+
+/// The product of two rates, which are not negative, kept finite: an infinite one times a zero would be a NaN.
+HALFAMP_DETAIL_INLINE float rate_product(float a, float b) {
+  const std::uint32_t bits = opaque_bits(mul(a, b)) & 0x7fffffffU;
+  return detail::bit_cast<float>(bits < 0x7f7fffffU ? bits : 0x7f7fffffU);
+}
+
+/// Whether a rate is so small that `values` take it for 0. Times an infinite weight, such as a mask, it gives a NaN.
+HALFAMP_DETAIL_INLINE bool is_negligible(float rate) { return (to_bits(rate) & 0x7f800000U) == 0; }
+
+/// A part of a weight's change. Two of these cannot take the largest float to infinity, nor an infinity to a NaN.
+template <class V>
+HALFAMP_DETAIL_INLINE V bounded_change(const V& change) {
+  return change.packed().clamped(0x1p101F);
+}
 
 using sample_values = values<pack<scalar_isa<float>, 2>>;
+
+template <class Update, class Around>
+struct wrapped_update {
+  Update update;
+  Around around;
+
+  HALFAMP_DETAIL_ANY_CALLEE
+  template <class V>
+  HALFAMP_DETAIL_INLINE void operator()(V& weight, const V& gradient, V* moment, const step_info& info) const {
+    around(update, weight, gradient, moment, info);
+  }
+};
 
 }  // namespace detail
 
@@ -62,8 +88,9 @@ using sample_values = values<pack<scalar_isa<float>, 2>>;
 ///     };
 ///
 /// A `V` is several floats. It has + - * / and their assignments, also with a float, and `sqrt`, `abs`, `sign`, `min`
-/// and `max`, called without a namespace. The gradient is unscaled and clipped, and moments start at zero. Some lanes
-/// may be padding, whose results are dropped.
+/// and `max`, called without a namespace. Comparisons give conditions, which have && || and !, for
+/// `select(condition, a, b)`. Subnormals count as zeros. The gradient is unscaled and clipped, and moments start at
+/// zero. Some lanes may be padding, whose results are dropped.
 ///
 /// For work that is done once a step, such as a bias correction, a rule has `at_step(std::int64_t) const` instead,
 /// which returns the functor.
@@ -72,19 +99,29 @@ concept update_rule =
     std::is_trivially_copyable_v<Rule> && std::size(Rule::moments) <= detail::max_moments &&
     requires(const Rule& rule, detail::sample_values x) { detail::rule_at(rule, 1)(x, x, &x, step_info{}); };
 
-/// For one tensor of an optimizer.
-struct tensor_options {
-  /// In place of the optimizer's.
-  std::optional<double> weight_decay = std::nullopt;
-  /// Multiplies the learning rate.
-  double lr_scale = 1;
-  /// The caller's own buffers, of a float for each weight. The optimizer allocates those that are null.
-  float* master = nullptr;
-  std::array<float*, detail::max_moments> moments = {};
-  /// The caller's buffers hold a checkpoint. Without this, `add` fills the master copy and zeroes the moments.
-  bool keep_contents = false;
+/// A rule with code of your own around it, and the same moments. `around(update, weight, gradient, moment, info)` is
+/// called in the rule's place, and calls `update(weight, gradient, moment, info)` itself.
+template <update_rule Rule, class Around>
+struct wrapped_rule {
+  static constexpr auto& moments = Rule::moments;
 
-  friend bool operator==(const tensor_options&, const tensor_options&) = default;
+  Rule rule;
+  Around around;
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE auto at_step(std::int64_t step) const {
+    return detail::wrapped_update<decltype(detail::rule_at(rule, step)), Around>{detail::rule_at(rule, step), around};
+  }
+
+  void require_valid() const { detail::validate_rule(rule); }
+
+  [[nodiscard]] bool needs_moments() const
+    requires detail::has_optional_moments<Rule>
+  {
+    return rule.needs_moments();
+  }
 };
+
+template <class Rule, class Around>
+wrapped_rule(Rule, Around) -> wrapped_rule<Rule, Around>;
 
 }  // namespace halfamp

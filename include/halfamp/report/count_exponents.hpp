@@ -33,10 +33,8 @@ struct exponent_counts {
 
 template <class Engine>
 struct count_exponents {
-  using formats = any_format;
+  using signatures = for_each_format<only_reads>;
   using partial = bin_counter<Engine, exponent_counts::size>;
-  static constexpr int streams = 1;
-  static constexpr unsigned reads = 1, writes = 0;
 
   /// One for each index in the list, and all zeros to begin with.
   exponent_counts* results;
@@ -62,7 +60,11 @@ struct count_exponents {
 
     if (const auto peak = opaque(isa::largest(top)); peak > carry<value>)
       counter.see_peak(to_bits(convert_in_kernel<double>(detail::bit_cast<value>(peak - carry<value>))));
-    if (run.is_last()) counter.flush(results[run.index()].bins, &results[run.index()].peak);
+  }
+
+  HALFAMP_DETAIL_ANY_CALLEE
+  HALFAMP_DETAIL_INLINE void leave_row(std::uint32_t index, partial& counter) const {
+    counter.flush(results[index].bins, &results[index].peak);
   }
 
  private:
@@ -118,8 +120,7 @@ void count_list(Engine& engine, const tensor_list& tensors, exponent_counts* res
 
 /// The index under which a tensor is counted: its own, unless the same range came before it.
 inline std::size_t counted_index(const tensor_list& tensors, std::size_t index) {
-  const std::size_t* first = access::inside(tensors)->overlapping(tensors[index]);
-  return first == nullptr ? index : *first;
+  return access::inside(tensors)->entries[index].first;
 }
 
 /// Waits.

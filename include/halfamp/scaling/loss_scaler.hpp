@@ -21,7 +21,7 @@ struct scaler_inside {
 }  // namespace detail
 
 /// Keeps a loss scale in the executor's memory. Each step: multiply the loss by the scale, run the backward pass,
-/// `check` or `unscale` the gradients, skip the optimizer unless the verdict is finite, and `update`.
+/// `check` or `unscale` the gradients, skip the optimizer unless the verdict is finite and not vetoed, and `update`.
 ///
 /// Only `scale()`, `state()` and a reducer that gathers on the host wait. It can be moved but not copied.
 template <executor Executor, class Scale = float>
@@ -47,23 +47,25 @@ class loss_scaler {
   /// Reads the scaled gradients once and writes none. A gradient that would overflow a float once unscaled (a double,
   /// for doubles) is not finite. Refuses memory that was checked or unscaled in this step.
   [[nodiscard]] pending<verdict> check(const tensor_list& gradients, const check_options& options = {}) {
+    const detail::call_scope call{engine()};
     admit(gradients, options);
-    auto result = new_verdict(gradients);
-    judge<detail::measure>(gradients, options, false, result.address);
+    detail::new_result<verdict> result{exec_};
+    judge<detail::measure>(gradients, options, false, result);
     return std::move(result.value);
   }
 
   /// As `check`, but leaves the true, clipped gradients in place, in one pass or with clipping two. Overflow is judged
   /// in the element's type. Also refuses const and FP8 tensors, and float16 ones without `allow_float16`.
   pending<verdict> unscale(const tensor_list& gradients, const check_options& options = {}) {
+    const detail::call_scope call{engine()};
     admit(gradients, options);
     require_unscalable(gradients, options);
-    auto result = new_verdict(gradients);
+    detail::new_result<verdict> result{exec_};
     if (options.max_norm) {
-      judge<detail::measure>(gradients, options, true, result.address);
+      judge<detail::measure>(gradients, options, true, result);
       apply_factor(gradients, result.address);
     } else {
-      judge<detail::measure_and_multiply>(gradients, options, true, result.address);
+      judge<detail::measure_and_multiply>(gradients, options, true, result);
     }
     return std::move(result.value);
   }
@@ -75,19 +77,21 @@ class loss_scaler {
   /// does not wait, each gets a verdict that is not finite, with no `first_nonfinite` and the `rank` that differs.
   template <reducer_for<Executor> Reducer>
   [[nodiscard]] pending<verdict> check(const tensor_list& gradients, const check_options& options, Reducer&& reducer) {
+    const detail::call_scope call{engine()};
     admit(gradients, options);
-    auto result = new_verdict(gradients);
-    judge_across(gradients, options, false, result.address, reducer);
+    detail::new_result<verdict> result{exec_};
+    judge_across(gradients, options, false, result, reducer);
     return std::move(result.value);
   }
 
   /// `unscale` across ranks, as above. It always takes two passes, so that a failed collective changes no gradient.
   template <reducer_for<Executor> Reducer>
   pending<verdict> unscale(const tensor_list& gradients, const check_options& options, Reducer&& reducer) {
+    const detail::call_scope call{engine()};
     admit(gradients, options);
     require_unscalable(gradients, options);
-    auto result = new_verdict(gradients);
-    judge_across(gradients, options, true, result.address, reducer);
+    detail::new_result<verdict> result{exec_};
+    judge_across(gradients, options, true, result, reducer);
     apply_factor(gradients, result.address);
     return std::move(result.value);
   }
@@ -95,6 +99,7 @@ class loss_scaler {
   /// Ends the step: backs off once if any of its checks was not finite, and otherwise counts towards growth.
   /// Refused if there was no check. Once a step has been captured in a graph, it then just changes nothing.
   void update() {
+    const detail::call_scope call{engine()};
     if (counts_checks() && record_.empty())
       detail::fail("update() follows no check in this step: call check() or unscale() first, and update() once a step");
     end_step(true);
@@ -139,53 +144,56 @@ class loss_scaler {
     record_.clear();
   }
 
-  [[nodiscard]] detail::new_result<verdict> new_verdict(const tensor_list& gradients) const {
-    detail::new_result<verdict> result{exec_};
-    detail::access::inside(result.value).subject = detail::access::inside(gradients);
-    return result;
-  }
-
   void admit(const tensor_list& gradients, const check_options& options) {
     detail::validate(options);
+    if (options.skip_if != nullptr) detail::require_value(exec_, options.skip_if, "skip_if");
     engine().require_reachable(gradients);
+    record_.prepare();
     if (!options.staging && counts_checks()) record_.require_unseen(detail::access::inside(gradients));
   }
 
   static void require_unscalable(const tensor_list& gradients, const check_options& options) {
     const auto& list = detail::access::inside(gradients);
-    for (const detail::row<1>& row : detail::rows_of(list)) {
-      const auto& tensor = list->entries[row.index];
-      if (!tensor.writable)
-        detail::fail(list->describe(row.index), ", is const, so unscale cannot write it: use check() and its factor");
-      if (size_of(tensor.type) == 1)
-        detail::fail(list->describe(row.index), ", is too narrow to unscale in place: use check() and its factor");
-      if (tensor.type == dtype::float16 && !options.allow_float16)
-        detail::fail(list->describe(row.index), ", would lose its small values to zero if unscaled in place: ",
+    if (!list) return;
+    list->for_each_used([&](std::size_t index, const tensor_view& view) {
+      if (!list->entries[index].writable)
+        detail::fail(list->describe(index), ", is const, so unscale cannot write it: use check() and its factor");
+      if (size_of(view.type) == 1)
+        detail::fail(list->describe(index), ", is too narrow to unscale in place: use check() and its factor");
+      if (view.type == dtype::float16 && !options.allow_float16)
+        detail::fail(list->describe(index), ", would lose its small values to zero if unscaled in place: ",
                      "use check() and its factor, or pass {.allow_float16 = true}");
-    }
+    });
   }
 
   template <class Functor>
-  void judge(const tensor_list& gradients, const check_options& options, bool in_element_type, verdict* result) {
-    const auto& list = detail::access::inside(gradients);
+  void judge(const tensor_list& gradients, const check_options& options, bool in_element_type,
+             const detail::new_result<verdict>& result) {
     const detail::inverse_scale<Scale> inverse{memory(), options.divisor};
-    engine().reduce(detail::rows_of(list), detail::make_unscaling<Scale, Functor>{inverse, in_element_type},
-                    detail::write_verdict<Scale>{inverse, detail::clip_limit(options), result, Functor::writes != 0});
-    record(gradients);
+    engine().reduce(detail::rows_of(detail::access::inside(gradients)),
+                    detail::make_unscaling<Scale, Functor>{inverse, in_element_type},
+                    detail::write_verdict<Scale>{inverse, detail::check_limits{options}, result.address,
+                                                 std::is_same_v<Functor, detail::measure_and_multiply>});
+    record(gradients, result.value, false);
   }
 
   template <class Reducer>
-  void judge_across(const tensor_list& gradients, const check_options& options, bool in_element_type, verdict* result,
-                    Reducer& reducer) {
+  void judge_across(const tensor_list& gradients, const check_options& options, bool in_element_type,
+                    const detail::new_result<verdict>& result, Reducer& reducer) {
     const detail::inverse_scale<Scale> inverse{memory(), options.divisor};
+    const bool is_sharded = reducer.ranks() > 1 && reducer.layout() == gradients::sharded;
     exchange_.judge(exec_, gradients, detail::make_unscaling<Scale, detail::measure>{inverse, in_element_type},
-                    detail::write_verdict<Scale>{inverse, detail::clip_limit(options), result, false}, reducer);
-    record(gradients);
+                    detail::write_verdict<Scale>{inverse, detail::check_limits{options}, result.address, false},
+                    reducer);
+    record(gradients, result.value, is_sharded);
   }
 
-  void record(const tensor_list& gradients) {
+  void record(const tensor_list& gradients, const pending<verdict>& result, bool is_sharded) {
+    const auto& list = detail::access::inside(gradients);
+    detail::access::inside(result).origin = {engine().checks.add(memory(), list), detail::list_reference{list},
+                                             engine().capturing(), is_sharded};
     captured_ = !counts_checks();
-    if (!captured_) record_.add(detail::access::inside(gradients));
+    if (!captured_) record_.add(list);
   }
 
   void apply_factor(const tensor_list& gradients, verdict* result) {

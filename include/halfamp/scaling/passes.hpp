@@ -16,14 +16,12 @@ struct scaler_memory {
 };
 
 /// The formats that can be unscaled in place: a tensor_list's, less FP8 at its end.
-using unscalable_formats = signatures<signature<dtype::float32>, signature<dtype::float64>, signature<dtype::float16>,
-                                      signature<dtype::bfloat16>>;
+using unscalable = one_of<signature<in_out<float>>, signature<in_out<double>>, signature<in_out<float16>>,
+                          signature<in_out<bfloat16>>>;
 
 struct multiply {
-  using formats = unscalable_formats;
+  using signatures = unscalable;
   using partial = no_result;
-  static constexpr int streams = 1;
-  static constexpr unsigned reads = 1, writes = 1;
 
   multiplier factor;
 
@@ -36,8 +34,7 @@ struct multiply {
 
 /// Both on each run in turn, which is one pass over memory.
 struct measure_and_multiply : measure {
-  using formats = unscalable_formats;
-  static constexpr unsigned writes = 1;
+  using signatures = unscalable;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, summary& total) const {
@@ -86,14 +83,16 @@ HALFAMP_DETAIL_INLINE verdict verdict_on(const summary& total, int rank, double 
 template <class Scale>
 struct write_verdict {
   inverse_scale<Scale> inverse;
-  /// 0 for no clipping.
-  double max_norm;
+  check_limits limits;
   verdict* result;
   /// The pass has applied the factor already.
   bool applied;
 
-  HALFAMP_DETAIL_INLINE void operator()(const summary& total, int rank = 0) const {
-    verdict decided = verdict_on(total, rank, inverse(), max_norm);
+  HALFAMP_DETAIL_INLINE void operator()(const summary& total) const { decide(total, 0, limits.is_flagged()); }
+
+  HALFAMP_DETAIL_INLINE void decide(const summary& total, int rank, bool is_flagged) const {
+    verdict decided = verdict_on(total, rank, inverse(), limits.max_norm);
+    decided.vetoed = limits.vetoes(decided, is_flagged);
     if (applied) decided.factor = 1;
     publish(decided);
   }

@@ -15,12 +15,13 @@ struct write_record {
   int gathered;
   const scaler_memory<Scale>* memory;
   rank_settings settings;
+  check_limits limits;
   bool is_replicated;
   bool is_first;
 
   HALFAMP_DETAIL_INLINE void operator()(const summary& total) const {
     if (is_first) {
-      *record = {{}, {}, settings, 0};
+      *record = {{}, {}, settings, limits.is_flagged(), 0};
       for (int rank = 0; rank < gathered; ++rank) record[1 + rank].seal = 0;
     }
     record->settings.scale = convert_in_kernel<double>(memory->state.scale);
@@ -34,7 +35,7 @@ struct conclude {
   write_verdict<Scale> write;
   rank_total all;
 
-  HALFAMP_DETAIL_INLINE void operator()() const { write(all.total, all.rank); }
+  HALFAMP_DETAIL_INLINE void operator()() const { write.decide(all.total, all.rank, all.is_flagged); }
 };
 
 /// A kernel cannot refuse, so ranks that disagree, or that lack a record, skip the step.
@@ -47,7 +48,7 @@ struct combine_and_conclude {
   HALFAMP_DETAIL_INLINE void operator()() const {
     const rank_total all = combine_ranks(records, ranks);
     const int culprit = all.missing >= 0 ? all.missing : all.dissenter;
-    if (culprit < 0) return write(all.total, all.rank);
+    if (culprit < 0) return write.decide(all.total, all.rank, all.is_flagged);
     write.publish({false, detail::bit_cast<double>(opaque(infinity_bits | infinity_bits >> 1)), -1, 0, culprit});
   }
 };
@@ -63,7 +64,8 @@ class rank_exchange {
     auto& engine = engine_of(exec);
     const call_scope call{engine};
     const int ranks = checked_ranks(reducer.ranks());
-    const rank_settings settings{0, make.inverse.divisor, write.max_norm, checked_layout(reducer.layout())};
+    const rank_settings settings{0, make.inverse.divisor, write.limits.max_norm, write.limits.skip_above_norm,
+                                 checked_layout(reducer.layout())};
     if (!on_stream && engine.capturing())
       fail("this reducer works on the host, so a graph cannot capture it: use one that takes the stream, such as ",
            "nccl_reducer, or check outside the capture");
@@ -73,8 +75,9 @@ class rank_exchange {
         engine.exchange_memory((1 + static_cast<std::size_t>(gathered)) * sizeof(rank_record)));
 
     const auto measure_part = [&](std::span<const row<1>> rows, bool is_replicated, bool is_first) {
-      engine.reduce(rows, make,
-                    write_record<Scale>{mine, gathered, make.inverse.memory, settings, is_replicated, is_first});
+      engine.reduce(
+          rows, make,
+          write_record<Scale>{mine, gathered, make.inverse.memory, settings, write.limits, is_replicated, is_first});
     };
     const auto& list = access::inside(tensors);
     if (settings.layout == gradients::sharded && list && list->has_replicated) {
@@ -100,11 +103,8 @@ class rank_exchange {
  private:
   std::span<const row<1>> select(const list_contents& list, bool replicated) {
     rows_.clear();
-    for (row<1> at : list.rows) {
-      if (list.entries[at.index].replicated != replicated) continue;
-      at.start = rows_.empty() ? 0 : next_start(rows_.back());
-      rows_.push_back(at);
-    }
+    for (const row<1>& at : list.rows)
+      if (list.entries[at.index].replicated == replicated) append_row(rows_, at);
     return rows_;
   }
 

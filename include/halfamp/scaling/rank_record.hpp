@@ -15,15 +15,19 @@ struct rank_settings {
   double divisor;
   /// 0 for no clipping.
   double max_norm;
+  /// 0 for no limit.
+  double skip_above_norm;
   gradients layout;
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE bool matches(const rank_settings& other) const {
     return to_bits(scale) == to_bits(other.scale) && to_bits(divisor) == to_bits(other.divisor) &&
-           to_bits(max_norm) == to_bits(other.max_norm) && layout == other.layout;
+           to_bits(max_norm) == to_bits(other.max_norm) && to_bits(skip_above_norm) == to_bits(other.skip_above_norm) &&
+           layout == other.layout;
   }
 
   [[nodiscard]] std::string describe() const {
     return concat("scale ", scale, ", divisor ", divisor, to_bits(max_norm) != 0 ? concat(", max_norm ", max_norm) : "",
+                  to_bits(skip_above_norm) != 0 ? concat(", skip_above_norm ", skip_above_norm) : "",
                   layout == gradients::sharded ? " and sharded gradients" : " and replicated gradients");
   }
 };
@@ -32,13 +36,15 @@ struct rank_record {
   summary sharded;
   summary replicated;
   rank_settings settings;
+  /// This rank's `skip_if` is set.
+  bool is_flagged;
   /// A checksum of the rest, never 0. A collective that fails on a stream may write nothing, or a part of a record.
   std::uint64_t seal;
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint64_t checksum() const {
     std::uint64_t sum = mix(mix(static_cast<std::uint64_t>(settings.layout), sharded), replicated);
     sum = mix(mix(mix(sum, to_bits(settings.scale)), to_bits(settings.divisor)), to_bits(settings.max_norm));
-    return sum | 1;
+    return mix(mix(sum, to_bits(settings.skip_above_norm)), is_flagged ? 1 : 0) | 1;
   }
 
  private:
@@ -62,6 +68,7 @@ struct rank_total {
   int dissenter = -1;
   /// The lowest rank whose record did not arrive whole, or -1. The other members then mean nothing.
   int missing = -1;
+  bool is_flagged = false;
 };
 
 HALFAMP_DETAIL_INLINE bool has_larger_norm(const summary& a, const summary& b) {
@@ -78,6 +85,7 @@ HALFAMP_DETAIL_INLINE rank_total combine_ranks(const rank_record* records, int r
     const rank_record record = records[rank];
     if (record.seal != record.checksum()) return {{}, -1, -1, rank};
     if (result.dissenter < 0 && !record.settings.matches(records[0].settings)) result.dissenter = rank;
+    result.is_flagged |= record.is_flagged;
     summary own = record.sharded;
     own.see_nonfinite(record.replicated.first_nonfinite);
     own.see_peak(record.replicated.peak);

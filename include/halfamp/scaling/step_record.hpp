@@ -12,20 +12,25 @@ class step_record {
  public:
   [[nodiscard]] bool empty() const { return !any_; }
 
-  void require_unseen(const std::shared_ptr<list_contents>& list) {
-    if (!any_) return;
-    absorb_latest();
-    for (const row<1>& row : rows_of(list)) {
-      const tensor_view view = list->view(row.index);
-      if (find(begin_of(view), end_of(view)) != end_by_begin_.end())
-        fail(list->describe(row.index),
-             ", was already checked or unscaled in this step: call update() after each step, abandon_step() after an "
-             "interrupted one, or pass {.staging = true} for a buffer that was filled anew");
-    }
+  /// Comes before each `add`, which then cannot fail.
+  void prepare() {
+    if (!latest_) return;
+    latest_->for_each_used([&](std::size_t, const tensor_view& view) { absorb(begin_of(view), end_of(view)); });
+    latest_.reset();
   }
 
-  void add(const std::shared_ptr<list_contents>& list) {
-    absorb_latest();
+  /// Follows `prepare`.
+  void require_unseen(const std::shared_ptr<list_contents>& list) {
+    if (!list || end_by_begin_.empty()) return;
+    list->for_each_used([&](std::size_t index, const tensor_view& view) {
+      if (find(begin_of(view), end_of(view)) != end_by_begin_.end())
+        fail(list->describe(index),
+             ", was already checked or unscaled in this step: call update() after each step, abandon_step() after an "
+             "interrupted one, or pass {.staging = true} for a buffer that was filled anew");
+    });
+  }
+
+  void add(const std::shared_ptr<list_contents>& list) noexcept {
     latest_ = list;
     any_ = true;
   }
@@ -43,18 +48,18 @@ class step_record {
     return find_overlap(end_by_begin_, begin, end, [](std::uintptr_t other_end) { return other_end; });
   }
 
-  void absorb_latest() {
-    for (const row<1>& row : rows_of(latest_)) {
-      const tensor_view view = latest_->view(row.index);
-      std::uintptr_t begin = begin_of(view), end = end_of(view);
-      for (auto other = find(begin, end); other != end_by_begin_.end(); other = find(begin, end)) {  // staging
-        begin = std::min(begin, other->first);
-        end = std::max(end, other->second);
-        end_by_begin_.erase(other);
-      }
-      end_by_begin_.emplace(begin, end);
+  /// A staging buffer may overlap earlier ranges. Their nodes are reused, so that running out of memory loses none.
+  void absorb(std::uintptr_t begin, std::uintptr_t end) {
+    ranges::node_type node;
+    for (auto other = find(begin, end); other != end_by_begin_.end(); other = find(begin, end)) {
+      begin = std::min(begin, other->first);
+      end = std::max(end, other->second);
+      node = end_by_begin_.extract(other);
     }
-    latest_.reset();
+    if (!node) return (void)end_by_begin_.emplace(begin, end);
+    node.key() = begin;
+    node.mapped() = end;
+    end_by_begin_.insert(std::move(node));
   }
 
   std::shared_ptr<list_contents> latest_;

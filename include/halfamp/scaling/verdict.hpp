@@ -18,6 +18,10 @@ struct check_options {
   bool allow_float16 = false;
   /// The memory is a staging buffer that was filled anew, so it may have been checked in this step already.
   bool staging = false;
+  /// Vetoes a step whose norm, before clipping, is above this. Above 0.
+  std::optional<double> skip_above_norm = std::nullopt;
+  /// Vetoes the step if this value in the executor's memory is not 0, on any rank. It is not cleared.
+  const int* skip_if = nullptr;
 };
 
 struct verdict {
@@ -32,6 +36,9 @@ struct verdict {
   /// The lowest rank with a tensor that is not finite, whose list `first_nonfinite` refers to, or -1. Without a
   /// reducer the only rank is 0.
   int rank = -1;
+  /// The gradients are finite, but `skip_above_norm` or `skip_if` has ruled the step out. Optimizers skip it, and the
+  /// scale takes it as clean.
+  bool vetoed = false;
 };
 
 namespace detail {
@@ -39,6 +46,8 @@ namespace detail {
 inline void validate(const check_options& options) {
   if (options.max_norm && !is_positive(*options.max_norm))
     fail("max_norm is ", *options.max_norm, ": give a value above 0, or leave it out for no clipping");
+  if (options.skip_above_norm && !is_positive(*options.skip_above_norm))
+    fail("skip_above_norm is ", *options.skip_above_norm, ": give a value above 0, or leave it out for no limit");
   if (!is_within(options.divisor, smallest_double, largest_double))
     fail("divisor is ", options.divisor, ": give a finite value above 0");
 }
@@ -46,6 +55,28 @@ inline void validate(const check_options& options) {
 /// The limit on the norm, or 0 for none.
 inline double clip_limit(const check_options& options) {
   return options.max_norm && is_finite(*options.max_norm) ? *options.max_norm : 0;
+}
+
+/// What a kernel needs of the options. A limit of 0 is none.
+struct check_limits {
+  double max_norm;
+  double skip_above_norm;
+  const int* skip_if;
+
+  explicit check_limits(const check_options& options)
+      : max_norm(clip_limit(options)), skip_above_norm(options.skip_above_norm.value_or(0)), skip_if(options.skip_if) {}
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE bool is_flagged() const { return skip_if != nullptr && *skip_if != 0; }
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE bool vetoes(const verdict& decided, bool is_flagged) const {
+    const bool too_large = to_bits(skip_above_norm) != 0 && !is_within(decided.norm, 0, skip_above_norm);
+    return decided.finite && (is_flagged || too_large);
+  }
+};
+
+/// Whether an optimizer takes the step. One with no verdict is always taken.
+HALFAMP_DETAIL_INLINE bool applies(const verdict* decided) {
+  return decided == nullptr || (decided->finite && !decided->vetoed);
 }
 
 }  // namespace detail

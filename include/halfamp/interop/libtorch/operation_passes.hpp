@@ -54,6 +54,7 @@ class operation_passes final : public device_passes {
   static std::map<dtype, same_format> by_format(const batch& tensors) {
     std::map<dtype, same_format> groups;
     for (const row<1>& at : tensors.rows()) {
+      if (at.count == 0) continue;
       same_format& group = groups[static_cast<dtype>(at.kind)];
       group.tensors.push_back(tensors.dense(at.index));
       group.indices.push_back(at.index);

@@ -1,0 +1,143 @@
+// What a tensor_list holds, with the plan that engines work from.
+#pragma once
+
+#include <halfamp/core/row.hpp>
+#include <halfamp/core/tensor_view.hpp>
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <vector>
+
+namespace halfamp::detail {
+
+/// The entry of a map from the starts of disjoint ranges that overlaps [begin, end), or the map's end.
+template <class Map, class EndOf>
+auto find_overlap(Map& ranges, const typename Map::key_type& begin, const typename Map::key_type& end,
+                  const EndOf& end_of_entry) {
+  const auto after = ranges.lower_bound(end);
+  return after != ranges.begin() && end_of_entry(std::prev(after)->second) > begin ? std::prev(after) : ranges.end();
+}
+
+/// Lets the next `push_back` succeed.
+template <class Vector>
+void make_room(Vector& vector) {
+  if (vector.size() == vector.capacity()) vector.reserve(2 * vector.size() + 1);
+}
+
+inline row<1> row_of(const tensor_view& view, std::size_t index = 0) {
+  return {{const_cast<void*>(view.data)},
+          view.count,
+          static_cast<std::uint32_t>(index),
+          static_cast<std::uint8_t>(view.type)};
+}
+
+/// The device that was last found to reach all of a list's tensors, or -1. Threads that share the list may set it.
+class reach_mark {
+ public:
+  reach_mark() = default;
+  reach_mark(const reach_mark& other) : device(other.device.load()) {}
+
+  mutable std::atomic<int> device = -1;
+};
+
+/// It never changes while it is shared, so holding it is a cheap way to remember a list.
+struct list_contents {
+  struct entry {
+    const void* data;
+    std::size_t count;
+    dtype type;
+    bool writable;
+    /// The first index that the same range was added under.
+    std::size_t first;
+    std::string name;
+    bool replicated = false;
+    /// An optimizer's list keeps the entries of its inactive tensors.
+    bool active = true;
+  };
+
+  std::vector<entry> entries;
+  /// One for each entry, whose `kind` is its dtype. Those of repeats and of inactive tensors are empty.
+  std::vector<row<1>> rows;
+  bool has_replicated = false;
+  /// Counts the changes.
+  std::uint64_t version = 0;
+  reach_mark reached;
+
+  [[nodiscard]] tensor_view view(std::size_t index) const {
+    const entry& at = entries[index];
+    return {at.data, at.count, at.type, at.name};
+  }
+
+  [[nodiscard]] std::string describe(std::size_t index) const {
+    return concat("tensor ", index, ", ", detail::describe(view(index)));
+  }
+
+  /// Calls `use(index, view)` for each tensor that a pass works on.
+  template <class Use>
+  void for_each_used(const Use& use) const {
+    for (std::size_t i = 0; i < rows.size(); ++i)
+      if (rows[i].count != 0) use(i, view(i));
+  }
+
+  /// The tensor that shares memory with this one, if any does.
+  [[nodiscard]] const std::size_t* overlapping(const tensor_view& other) {
+    for (; indexed_ < entries.size(); ++indexed_)
+      if (rows[indexed_].count != 0)
+        index_by_address_.emplace_hint(index_by_address_.end(), begin_of(view(indexed_)), indexed_);
+    if (other.count == 0) return nullptr;
+    const auto found = find_overlap(index_by_address_, begin_of(other), end_of(other),
+                                    [&](std::size_t index) { return end_of(view(index)); });
+    return found == index_by_address_.end() ? nullptr : &found->second;
+  }
+
+  /// After this, `append` cannot fail.
+  void prepare_to_append() {
+    if (entries.size() >> 31 != 0) fail("a list holds at most 2^31 tensors: use several lists");
+    make_room(entries);
+    make_room(rows);
+  }
+
+  void append(entry added) noexcept {
+    entries.push_back(std::move(added));
+    rows.push_back({});
+    place(rows.size() - 1);
+    ++version;
+  }
+
+  /// Gives an entry other memory, or makes it inactive. The caller sees to it that none overlap when they are used.
+  void replace(std::size_t index, const tensor_view& memory, bool writable, bool active) noexcept {
+    entry& at = entries[index];
+    const bool resized = at.count != memory.count;
+    at.data = memory.data;
+    at.count = memory.count;
+    at.writable = writable;
+    at.active = active;
+    for (std::size_t i = index; i < (resized ? rows.size() : index + 1); ++i) place(i);
+    index_by_address_.clear();
+    indexed_ = 0;
+    ++version;
+  }
+
+ private:
+  [[nodiscard]] std::size_t extent(std::size_t index) const {
+    return entries[index].first == index ? entries[index].count : 0;
+  }
+
+  /// An inactive tensor keeps its room, so that the rows behind it stay where they are.
+  void place(std::size_t index) {
+    rows[index] = row_of(view(index), index);
+    rows[index].count = entries[index].active ? extent(index) : 0;
+    rows[index].start = index == 0 ? 0 : start_after(rows[index - 1].start, extent(index - 1));
+  }
+
+  /// Of the first `indexed_` entries.
+  std::map<std::uintptr_t, std::size_t> index_by_address_;
+  std::size_t indexed_ = 0;
+};
+
+inline std::span<const row<1>> rows_of(const std::shared_ptr<list_contents>& contents) {
+  return contents ? contents->rows : std::span<const row<1>>{};
+}
+
+}  // namespace halfamp::detail

@@ -1,0 +1,123 @@
+// The packs that a functor gets in one call on the CPU. engine/contract.hpp describes them.
+#pragma once
+
+#include <halfamp/cpu/instruction_set.hpp>
+#include <halfamp/engine/contract.hpp>
+
+namespace halfamp::detail {
+
+/// Part of a row that is a whole number of packs, and of blocks, long.
+template <int Operands>
+struct cpu_piece {
+  std::byte* data[Operands];
+  std::size_t packs;
+  std::uint32_t index;
+  /// Where it begins in the row.
+  std::size_t first_element;
+  /// Its elements that are no padding.
+  std::uint32_t count;
+};
+
+/// Its packs stay in the first-level cache, so reading them again is cheap.
+template <class Isa, class Signature>
+struct cpu_run {
+  using signature = Signature;
+
+  // One core reads memory fastest from several places at once. So with a single tensor, each of four registers walks
+  // its own quarter of the piece.
+  static constexpr bool spread = Signature::operands == 1 && Signature::block == 0;
+  using pack = detail::pack<Isa, spread ? 4 : 2>;
+  using words = typename pack::words;
+  static constexpr int packs_in_block = Signature::block == 0 ? 1 : Signature::block / pack::lanes;
+
+  /// A lane of floats may sum 24 squares and keep a norm within 1e-6.
+  static constexpr int max_packs =
+      std::is_same_v<typename Isa::value, double> ? 128 : (24 + packs_in_block - 1) / packs_in_block * packs_in_block;
+
+  cpu_piece<Signature::operands> piece;
+  std::size_t first = 0;
+  int count = 0;
+  std::uintptr_t ahead = prefetch_distance();
+  /// A bit for each operand that has been stored to.
+  mutable unsigned stored = 0;
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE int packs() const { return count; }
+  [[nodiscard]] HALFAMP_DETAIL_INLINE int blocks() const { return count / packs_in_block; }
+  [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint32_t index() const { return piece.index; }
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE words elements(int at) const {
+    return words::lane_numbers(static_cast<word>(gap())) + static_cast<std::uint32_t>(piece.first_element + offset(at));
+  }
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE words inside(int at) const {
+    return is_below(words::lane_numbers(static_cast<word>(gap())) + static_cast<word>(offset(at)), piece.count);
+  }
+
+  template <int Operand>
+  [[nodiscard]] HALFAMP_DETAIL_INLINE auto load(int at) const {
+    prefetch<Operand>(at);
+    return decode<operand<Operand>, pack>(data<Operand>() + offset(at), gap());
+  }
+
+  template <int Operand, bool Fits = false, class Values>
+  HALFAMP_DETAIL_INLINE void store(int at, const Values& x) const {
+    if constexpr (!operand<Operand>::reads) prefetch<Operand>(at);
+    encode<operand<Operand>, Fits>(data<Operand>() + offset(at), gap(), x);
+    stored |= 1U << Operand;
+  }
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE auto largest_in_block(const words& x) const { return x.largest(); }
+
+  template <int Operand>
+  [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint32_t load_block(int block) const {
+    static_assert(operand<Operand>::is_per_block && operand<Operand>::reads);
+    return *block_value<Operand>(block);
+  }
+
+  template <int Operand>
+  HALFAMP_DETAIL_INLINE void store_block(int block, std::uint32_t x) const {
+    static_assert(operand<Operand>::is_per_block && operand<Operand>::writes);
+    *block_value<Operand>(block) = static_cast<typename operand<Operand>::bits>(x);
+  }
+
+ private:
+  using word = typename words::word;
+
+  template <int Operand>
+  using operand = typename Signature::template at<Operand>;
+
+  /// Once for each cache line, or each part of one, that a pack touches.
+  template <int Operand>
+  HALFAMP_DETAIL_INLINE void prefetch([[maybe_unused]] int at) const {
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+    if constexpr (Isa::lanes > 1) {
+      const std::uintptr_t target = reinterpret_cast<std::uintptr_t>(data<Operand>() + offset(at)) + ahead;
+      const std::uintptr_t apart = gap() * sizeof(typename operand<Operand>::bits);
+      __builtin_prefetch(reinterpret_cast<const void*>(target));
+      if (spread || apart >= 64) __builtin_prefetch(reinterpret_cast<const void*>(target + apart));
+      if (spread) __builtin_prefetch(reinterpret_cast<const void*>(target + 2 * apart));
+      if (spread) __builtin_prefetch(reinterpret_cast<const void*>(target + 3 * apart));
+    }
+#endif
+  }
+
+  /// From one register's first element to the next one's.
+  [[nodiscard]] HALFAMP_DETAIL_INLINE std::size_t gap() const { return (spread ? piece.packs : 1) * Isa::lanes; }
+
+  /// Of a pack's first element in the piece.
+  [[nodiscard]] HALFAMP_DETAIL_INLINE std::size_t offset(int at) const {
+    return (first + static_cast<std::size_t>(at)) * (spread ? Isa::lanes : pack::lanes);
+  }
+
+  template <int Operand>
+  [[nodiscard]] HALFAMP_DETAIL_INLINE auto* data() const {
+    return reinterpret_cast<typename operand<Operand>::bits*>(piece.data[Operand]);
+  }
+
+  template <int Operand>
+  [[nodiscard]] HALFAMP_DETAIL_INLINE auto* block_value(int block) const {
+    return data<Operand>() + first / packs_in_block + block;
+  }
+};
+
+}  // namespace halfamp::detail

@@ -1,0 +1,76 @@
+// An optimizer's groups: their options on the host, and the copy that kernels read.
+#pragma once
+
+#include <halfamp/core/executor.hpp>
+#include <halfamp/optim/update_pass.hpp>
+
+#include <new>
+
+namespace halfamp::detail {
+
+template <class Rule>
+struct write_group {
+  group_memory<Rule>* target;
+  group_memory<Rule> value;
+
+  // A user's rule may have no assignment.
+  HALFAMP_DETAIL_INLINE void operator()() const { new (target) group_memory<Rule>(value); }
+};
+
+template <class Rule>
+class group_table {
+ public:
+  struct group {
+    std::optional<Rule> rule;
+    optimizer_options options;
+    std::shared_ptr<std::byte> allocation;
+
+    [[nodiscard]] group_memory<Rule>* memory() const { return reinterpret_cast<group_memory<Rule>*>(allocation.get()); }
+  };
+
+  [[nodiscard]] std::size_t size() const { return groups_.size(); }
+
+  [[nodiscard]] const group& operator[](std::size_t index) const {
+    if (index >= size()) fail("there is no group ", index, " among ", size(), ": give 0, or a result of add_group");
+    return groups_[index];
+  }
+
+  /// The options as a group would hold them. A later group repeats those of the whole optimizer, or leaves them out.
+  [[nodiscard]] optimizer_options checked(const Rule& rule, const optimizer_options& given) const {
+    validate_rule(rule);
+    require_rate("lr", given.lr);
+    require_rate("weight_decay", given.weight_decay);
+    if (groups_.empty()) return given;
+    const optimizer_options& whole = groups_[0].options;
+    if ((given.stochastic_rounding && !whole.stochastic_rounding) || (given.keep_master && !whole.keep_master) ||
+        (given.seed != 0 && given.seed != whole.seed))
+      fail("stochastic_rounding, seed and keep_master belong to the whole optimizer: give them to its constructor");
+    return {given.lr, given.weight_decay, whole.stochastic_rounding, whole.seed, whole.keep_master};
+  }
+
+  template <class Engine>
+  void add(Engine& engine, const Rule& rule, const optimizer_options& given) {
+    group added{rule, checked(rule, given), engine.allocate(sizeof(group_memory<Rule>))};
+    make_room(groups_);
+    write(engine, added.memory(), rule, added.options);
+    groups_.push_back(std::move(added));
+  }
+
+  /// Takes options that are `checked`.
+  template <class Engine>
+  void set(Engine& engine, std::size_t index, const Rule rule, const optimizer_options& options) {
+    write(engine, (*this)[index].memory(), rule, options);
+    groups_[index].rule.emplace(rule);
+    groups_[index].options = options;
+  }
+
+ private:
+  template <class Engine>
+  static void write(Engine& engine, group_memory<Rule>* target, const Rule& rule, const optimizer_options& options) {
+    engine.once(write_group<Rule>{target, {rule, convert<float>(options.lr), convert<float>(options.weight_decay)}});
+  }
+
+  std::vector<group> groups_;
+};
+
+}  // namespace halfamp::detail

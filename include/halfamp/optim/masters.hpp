@@ -1,0 +1,99 @@
+// The passes that bring master copies and weights into agreement, either way.
+#pragma once
+
+#include <halfamp/optim/parameter_list.hpp>
+#include <halfamp/optim/update_pass.hpp>
+
+namespace halfamp::detail {
+
+using master_row = row<first_other_operand>;
+
+inline std::vector<master_row> master_rows(std::span<const parameter> parameters) {
+  std::vector<master_row> rows;
+  for (const parameter& tensor : parameters)
+    if (tensor.has_master) append_row(rows, tensor.row_with<master_row>());
+  return rows;
+}
+
+template <class Form>
+using filling = form_signature<Form, in<typename Form::weight>, out<float>>;
+
+/// Sets the master copies to the weights.
+template <class Signatures>
+struct fill_masters {
+  using signatures = Signatures;
+  using partial = no_result;
+
+  template <class Run>
+  HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
+    HALFAMP_DETAIL_UNROLL
+    for (int i = 0; i < run.packs(); ++i) run.template store<master_operand>(i, run.template load<weights_operand>(i));
+  }
+};
+
+template <class Form>
+using syncing = form_signature<Form, in<typename Form::weight>, in_out<float>>;
+
+/// The same, but only where a master does not round to its weight.
+struct sync_masters {
+  using signatures = for_master_forms<syncing>;
+  using partial = no_result;
+
+  bool at_random;
+
+  template <class Run>
+  HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
+    using pack = typename Run::pack;
+    constexpr dtype format = dtype_of<typename Run::signature::form::weight>;
+    HALFAMP_DETAIL_UNROLL
+    for (int i = 0; i < run.packs(); ++i) {
+      const pack weight = run.template load<weights_operand>(i), master = run.template load<master_operand>(i);
+      const pack within = saturated<format>(master);
+      auto mismatch = rounded<format>(within).bits() ^ weight.bits();
+      if (format == dtype::bfloat16 && at_random)
+        mismatch = min((within.bits() & 0xffff0000U) ^ weight.bits(),
+                       ((within.bits() + 0xffffU) & 0xffff0000U) ^ weight.bits());
+      run.template store<master_operand>(i,
+                                         pack::from_bits(select(min(mismatch, 1U) - 1U, master.bits(), weight.bits())));
+    }
+  }
+
+ private:
+  template <dtype Format, class Pack>
+  HALFAMP_DETAIL_INLINE static Pack rounded(const Pack& x) {
+    bits_t<Format> stored[Pack::lanes];
+    x.template store<Format>(stored, Pack::isa::lanes);
+    return Pack::template load<Format>(stored, Pack::isa::lanes);
+  }
+};
+
+template <class Form>
+using writing_weights = form_signature<Form, out<typename Form::weight>, in<float>>;
+
+/// Sets the weights from the master copies, with the random bits of the latest step.
+struct write_from_masters {
+  using signatures = for_master_forms<writing_weights>;
+  using partial = no_result;
+
+  weight_rounding rounding;
+
+  template <class Run>
+  HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
+    const weight_rounding own{rounding.key.of_tensor(run.index()), rounding.at_random};
+    HALFAMP_DETAIL_UNROLL
+    for (int i = 0; i < run.packs(); ++i)
+      Run::signature::form::store_weights(run, i, run.template load<master_operand>(i), own);
+  }
+
+  struct maker {
+    const optimizer_memory* memory;
+    std::uint64_t seed;
+    bool at_random;
+
+    HALFAMP_DETAIL_INLINE write_from_masters operator()() const {
+      return {{random_key::of_step(seed, static_cast<std::uint64_t>(memory->steps)), at_random}};
+    }
+  };
+};
+
+}  // namespace halfamp::detail

@@ -1,0 +1,76 @@
+// The settings that go with any update rule: for an optimizer, a tensor, a step and a change of size.
+#pragma once
+
+#include <halfamp/core/arithmetic.hpp>
+#include <halfamp/optim/tensor_shape.hpp>
+
+#include <array>
+#include <optional>
+#include <span>
+
+namespace halfamp {
+
+namespace detail {
+inline constexpr std::size_t max_moments = 3;
+}
+
+/// For `fused_optimizer`. `adamw_options` and `sgd_options` have the same members, among their own.
+/// Each group has its own `lr` and `weight_decay`. The others belong to the whole optimizer and never change.
+struct optimizer_options {
+  double lr = 1e-3;
+  double weight_decay = 0;
+  /// bfloat16 weights get no master copy, and are rounded at random instead, so that small updates add up on average.
+  bool stochastic_rounding = false;
+  /// The random bits depend on this, `steps()`, the tensor's index and the element's index alone.
+  std::uint64_t seed = 0;
+  /// With `stochastic_rounding`: the master copy stays, and the weights are rounded at random from it.
+  bool keep_master = false;
+};
+
+/// For one tensor of an optimizer.
+struct tensor_options {
+  /// In place of its group's.
+  std::optional<double> weight_decay = std::nullopt;
+  /// Multiplies its group's learning rate.
+  double lr_scale = 1;
+  /// The caller's own buffers, of a float for each weight. The optimizer allocates those that are null.
+  float* master = nullptr;
+  std::array<float*, detail::max_moments> moments = {};
+  /// The caller's buffers hold a checkpoint. Without this, `add` fills the master copy and zeroes the moments.
+  bool keep_contents = false;
+  /// 0, or a result of `add_group`.
+  std::size_t group = 0;
+  /// For checkpoints. Without one the tensor is saved as a vector.
+  tensor_shape shape = {};
+
+  friend bool operator==(const tensor_options&, const tensor_options&) = default;
+};
+
+struct step_options {
+  /// Clears the active tensors' gradients in the same pass, in a skipped step too.
+  bool zero_gradients = false;
+};
+
+struct resize_options {
+  /// The elements that move together.
+  std::size_t row_length = 1;
+  /// For each new row, the old row whose state it gets, or -1 for fresh state. It lies in the executor's memory.
+  /// Without it, each row that there still is keeps its state, and the others are fresh.
+  std::span<const std::int64_t> sources = {};
+  /// Without one, the first size of the old shape changes, if that fits.
+  tensor_shape shape = {};
+};
+
+namespace detail {
+
+inline void require_rate(std::string_view name, double value) {
+  if (!is_within(value, 0, 0x1p127) && opaque_bits(value) << 1 != 0)
+    fail(name, " is ", value, ": give a value of 0 or more that a float holds");
+}
+
+inline void require_fraction(std::string_view name, double value) {
+  if (!is_within(value, 0, 0x1.fffffffffffffp-1)) fail(name, " is ", value, ": give a value from 0 to below 1");
+}
+
+}  // namespace detail
+}  // namespace halfamp

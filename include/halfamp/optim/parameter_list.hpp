@@ -1,0 +1,210 @@
+// The host's record of an optimizer's tensors, which keeps any two of their buffers apart.
+#pragma once
+
+#include <halfamp/core/tensor_list.hpp>
+#include <halfamp/optim/options.hpp>
+#include <halfamp/optim/weight_form.hpp>
+
+namespace halfamp::detail {
+
+/// A tensor's arrays. One that the caller owns has no `use_count`, and one that is not kept is null.
+struct tensor_state {
+  std::shared_ptr<float> master;
+  std::array<std::shared_ptr<float>, max_moments> moments;
+  std::shared_ptr<float> average;
+};
+
+/// One tensor, which tied weights share.
+struct parameter {
+  tensor_view weights;
+  tensor_view gradients;
+  bool has_writable_gradients;
+  tensor_options options;
+  bool has_master = false;
+  /// How many of the rule's moments it has.
+  int moments = 0;
+  tensor_state state = {};
+  /// In the executor's memory.
+  std::int64_t* steps = nullptr;
+  bool is_active = true;
+  /// The first index that it was added under, and the others.
+  std::size_t index = 0;
+  std::vector<std::size_t> repeats = {};
+
+  /// Calls `use(role, view)` for each buffer that the caller has given.
+  template <class Use>
+  void for_each_given(const Use& use) const {
+    use("weights", weights);
+    if (is_active) use("gradients", gradients);
+    if (options.master != nullptr) use("master copy", beside_weights(options.master));
+    for (const float* moment : options.moments)
+      if (moment != nullptr) use("moment", beside_weights(moment));
+  }
+
+  /// The same, and for each that the optimizer has allocated.
+  template <class Use>
+  void for_each_buffer(const Use& use) const {
+    for_each_given(use);
+    for (const auto* array : {&state.master, &state.moments[0], &state.moments[1], &state.moments[2], &state.average})
+      if (array->use_count() != 0) use("state", beside_weights(array->get()));
+  }
+
+  void require_own_buffers_apart() const {
+    std::array<std::pair<const char*, tensor_view>, 3 + max_moments> earlier;
+    std::size_t seen = 0;
+    for_each_given([&](const char* role, const tensor_view& view) {
+      for (const auto& [other_role, other] : std::span{earlier}.first(seen))
+        if (overlap(view, other))
+          fail("the ", role, " and the ", other_role, " of ", describe(weights), " overlap: give separate buffers");
+      earlier[seen++] = {role, view};
+    });
+  }
+
+  /// A row that begins with the weights and the master copy.
+  template <class Row, class... Others>
+  [[nodiscard]] Row row_with(Others*... others) const {
+    return {{const_cast<void*>(weights.data), state.master.get(), const_cast<std::remove_const_t<Others>*>(others)...},
+            weights.count,
+            static_cast<std::uint32_t>(index),
+            kind_of_form(weights.type, has_master)};
+  }
+
+ private:
+  [[nodiscard]] tensor_view beside_weights(const float* data) const {
+    return view_of(data, weights.count, weights.name);
+  }
+};
+
+/// Tensors move one by one, and one's new memory may be what another had before. So after a move, overlaps are looked
+/// for only when the tensors are next used together.
+class parameter_list {
+ public:
+  [[nodiscard]] const tensor_list& gradients() const { return gradients_; }
+  [[nodiscard]] std::size_t size() const { return place_by_index_.size(); }
+  /// Counts the changes.
+  [[nodiscard]] std::uint64_t version() const { return version_; }
+
+  /// Each once, in the order of `add`.
+  [[nodiscard]] std::span<const parameter> all() const { return parameters_; }
+
+  [[nodiscard]] const parameter& operator[](std::size_t index) const {
+    (void)gradients_[index];  // refuses an index past the end
+    return parameters_[place_by_index_[index]];
+  }
+
+  [[nodiscard]] std::string describe(std::size_t index) const {
+    return concat("tensor ", index, ", '", gradients_[index].name, '\'');
+  }
+
+  [[nodiscard]] tensor_view named_weights(const parameter& tensor) const {
+    return {tensor.weights.data, tensor.weights.count, tensor.weights.type, gradients_[tensor.index].name};
+  }
+
+  /// Refuses overlaps that moves have left.
+  void require_apart() {
+    if (!is_stale_) return;
+    taken_.clear();
+    for (const parameter& tensor : parameters_) {
+      require_free(tensor, named_weights(tensor));
+      take(tensor);
+    }
+    is_stale_ = false;
+  }
+
+  /// The earlier tensor that this one repeats exactly, if any. Refuses every other overlap.
+  [[nodiscard]] const parameter* find_tied(const parameter& added) {
+    require_apart();
+    const auto found = taken_.find(begin_of(added.weights));
+    if (found != taken_.end()) {
+      const parameter& other = (*this)[found->second.index];
+      if (is_same_range(other.weights, added.weights) && is_same_range(other.gradients, added.gradients) &&
+          other.options == added.options)
+        return &other;
+    }
+    require_free(added, added.weights);
+    return nullptr;
+  }
+
+  /// Gives the next index to a tensor, or to the one that it is `tied` to. `fill()` is called once nothing else can
+  /// fail, so that running out of memory leaves the caller's buffers alone.
+  template <class Fill>
+  void add(parameter added, const parameter* tied, const Fill& fill) {
+    const std::size_t place = tied != nullptr ? place_by_index_[tied->index] : parameters_.size();
+    const tensor_view& view = added.gradients;
+    list_contents::entry entry{view.data,
+                               view.count,
+                               view.type,
+                               added.has_writable_gradients,
+                               tied != nullptr ? tied->index : size(),
+                               std::string{view.name}};
+    entry.active = tied == nullptr || tied->is_active;
+    list_contents& list = access::edit(gradients_);
+    list.prepare_to_append();
+    make_room(place_by_index_);
+    if (tied != nullptr) {
+      parameters_[place].repeats.push_back(size());
+    } else {
+      make_room(parameters_);
+      added.index = size();
+      added.weights.name = added.gradients.name = {};  // the list keeps the name
+      is_stale_ = true;
+      take(added);
+      fill(added);
+      is_stale_ = false;
+      parameters_.push_back(std::move(added));
+    }
+    list.append(std::move(entry));
+    place_by_index_.push_back(place);
+    ++version_;
+  }
+
+  /// After this, `change` cannot fail.
+  void prepare_to_change() { access::edit(gradients_); }
+
+  /// Calls `edit(parameter&)`, which must not throw.
+  template <class Edit>
+  void change(std::size_t index, const Edit& edit) {
+    list_contents& list = access::edit(gradients_);
+    parameter& tensor = parameters_[place_by_index_[index]];
+    edit(tensor);
+    list.replace(tensor.index, tensor.gradients, tensor.has_writable_gradients, tensor.is_active);
+    for (const std::size_t repeat : tensor.repeats)
+      list.replace(repeat, tensor.gradients, tensor.has_writable_gradients, tensor.is_active);
+    is_stale_ = true;
+    ++version_;
+  }
+
+ private:
+  struct range {
+    std::uintptr_t end;
+    std::size_t index;
+    const char* role;
+  };
+
+  void require_free(const parameter& tensor, const tensor_view& named) const {
+    tensor.for_each_buffer([&](const char* role, const tensor_view& view) {
+      if (view.count == 0) return;
+      const auto found = find_overlap(taken_, begin_of(view), end_of(view), [](const range& r) { return r.end; });
+      if (found != taken_.end())
+        fail("the ", role, " of ", detail::describe(named), " overlap the ", found->second.role, " of ",
+             describe(found->second.index),
+             ": give separate buffers, or for tied weights the same weights, gradients and options");
+    });
+  }
+
+  void take(const parameter& tensor) {
+    tensor.for_each_buffer([&](const char* role, const tensor_view& view) {
+      if (view.count != 0) taken_.emplace(begin_of(view), range{end_of(view), tensor.index, role});
+    });
+  }
+
+  std::vector<parameter> parameters_;
+  std::vector<std::size_t> place_by_index_;
+  tensor_list gradients_;
+  std::uint64_t version_ = 0;
+  /// Every buffer by its address, unless it is stale.
+  std::map<std::uintptr_t, range> taken_;
+  bool is_stale_ = false;
+};
+
+}  // namespace halfamp::detail

@@ -1,0 +1,97 @@
+// Carries a tensor's state over to new rows.
+#pragma once
+
+#include <halfamp/core/memory_space.hpp>
+#include <halfamp/optim/parameter_list.hpp>
+
+#include <algorithm>
+
+namespace halfamp::detail {
+
+/// Copies one piece of one row.
+struct gather_rows {
+  static constexpr std::size_t piece = 16;
+
+  const std::uint32_t* from;
+  std::uint32_t* to;
+  /// Null if each row is its own source.
+  const std::int64_t* sources;
+  std::size_t old_rows, row_length, pieces_in_row, first_piece;
+  /// The bits of a fresh row's elements.
+  std::uint32_t fresh;
+
+  HALFAMP_DETAIL_INLINE void operator()(std::uint32_t index) const {
+    const std::size_t number = first_piece + index, row = pieces_in_row == 1 ? number : number / pieces_in_row;
+    const std::size_t source = sources != nullptr ? static_cast<std::size_t>(sources[row]) : row;
+    const std::size_t first = (number - row * pieces_in_row) * piece;
+    for (std::size_t i = first; i < first + piece && i < row_length; ++i) {
+      std::uint32_t bits = fresh;
+      if (source < old_rows) __builtin_memcpy(&bits, from + source * row_length + i, sizeof bits);
+      __builtin_memcpy(to + row * row_length + i, &bits, sizeof bits);
+    }
+  }
+};
+
+/// A change of size that has passed every check.
+class row_move {
+ public:
+  /// Waits, to read the sources.
+  template <class Engine>
+  row_move(Engine& engine, const std::string& subject, std::size_t old_count, std::size_t new_count,
+           const resize_options& options)
+      : options_(options), old_count_(old_count), new_count_(new_count) {
+    const std::size_t length = options.row_length;
+    if (length == 0 || old_count % length != 0 || new_count % length != 0)
+      fail(subject, ", goes from ", old_count, " to ", new_count, " elements with a row_length of ", length,
+           ": give one that divides both");
+    const std::span<const std::int64_t> sources = options.sources;
+    if (sources.empty()) return;
+    if (sources.size() != new_count / length)
+      fail(subject, ", gets ", new_count / length, " rows and ", sources.size(), " sources: give one for each new row");
+    engine.require_reachable(sources.data(), sources.size_bytes(),
+                             [&] { return concat("sources (at ", sources.data(), ')'); });
+    std::vector<std::int64_t> some(std::min<std::size_t>(sources.size(), 1 << 20));
+    for (std::size_t done = 0; done < sources.size(); done += some.size()) {
+      some.resize(std::min(some.size(), sources.size() - done));
+      engine.read(some.data(), sources.data() + done, some.size() * sizeof some[0]);
+      for (std::size_t i = 0; i < some.size(); ++i)
+        if (some[i] < -1 || std::cmp_greater_equal(some[i], old_count / length))
+          fail("sources[", done + i, "] is ", some[i], ", but ", subject, ", has ", old_count / length,
+               " rows: give one of them, or -1 for fresh state");
+    }
+  }
+
+  /// The bytes of fresh rows are `fresh`.
+  template <class Engine>
+  void gather(Engine& engine, const float* from, float* to, std::uint8_t fresh = 0) const {
+    if (to == nullptr) return;
+    const std::size_t length = options_.row_length, pieces_in_row = (length - 1) / gather_rows::piece + 1;
+    gather_rows action{reinterpret_cast<const std::uint32_t*>(from),
+                       reinterpret_cast<std::uint32_t*>(to),
+                       options_.sources.empty() ? nullptr : options_.sources.data(),
+                       old_count_ / length,
+                       length,
+                       pieces_in_row,
+                       0,
+                       fresh * 0x01010101U};
+    constexpr std::size_t most = std::size_t{1} << 30;
+    for (const std::size_t pieces = new_count_ / length * pieces_in_row; action.first_piece < pieces;
+         action.first_piece += most)
+      engine.each(static_cast<std::uint32_t>(std::min(most, pieces - action.first_piece)), action);
+  }
+
+  [[nodiscard]] tensor_shape shape_after(const tensor_shape& old) const {
+    if (options_.shape || old.begin() == old.end()) return options_.shape;
+    const std::size_t rest = product_of(old.begin() + 1, old.end());
+    if (rest == 0 || new_count_ % rest != 0) return {};
+    std::vector<std::size_t> sizes(old.begin(), old.end());
+    sizes[0] = new_count_ / rest;
+    return sizes;
+  }
+
+ private:
+  resize_options options_;
+  std::size_t old_count_, new_count_;
+};
+
+}  // namespace halfamp::detail
