@@ -1,1 +1,1 @@
-#include <halfamp/interop/c_api_definitions.hpp>
+#include <halfamp/interop/c_api_optimizer_definitions.hpp>

@@ -1,5 +1,7 @@
-// The C interface when memory runs out.
-#include <halfamp/interop/c_api.h>
+// The C interface when memory runs out, and its warnings.
+#include <halfamp/interop/c_api_optimizer.h>
+
+#include <halfamp/core/warning.hpp>
 
 #include <doctest/doctest.h>
 
@@ -53,17 +55,60 @@ struct trainer {
   }
 };
 
+/// The same, with SGD on the first gradient, which has taken a step.
+struct sgd_trainer : trainer {
+  halfamp_optimizer* optimizer = nullptr;
+  halfamp_optimizer_options options{};
+  std::array<float, 3> weights{1, 2, 3};
+  const halfamp_tensor* arrays = nullptr;
+  std::size_t array_count = 0;
+
+  sgd_trainer() {
+    REQUIRE_EQ(halfamp_optimizer_options_init(HALFAMP_SGD, &options), 0);
+    options.lr = 0.125;
+    REQUIRE_EQ(halfamp_optimizer_create(&options, 1, &optimizer), 0);
+    REQUIRE((add(0) == 0 && step(nullptr) == 0));
+  }
+  ~sgd_trainer() { halfamp_optimizer_destroy(optimizer); }
+
+  static halfamp_tensor one(float& value) { return {&value, 1, HALFAMP_FLOAT32, "too long to lie inside a string"}; }
+
+  int add(std::size_t index) {
+    const halfamp_tensor weight = one(weights[index]), gradient = one(gradients[index]);
+    return halfamp_optimizer_add(optimizer, &weight, &gradient, 0, nullptr);
+  }
+
+  int check() { return halfamp_optimizer_check(optimizer, scaler, &defaults, &verdict); }
+
+  int step(const halfamp_verdict* decided) const {
+    const halfamp_step_options usual{};
+    return halfamp_optimizer_step(optimizer, decided, &usual, nullptr);
+  }
+
+  /// Two more steps show the tensors, their options and their state, and a new group's number shows the groups.
+  std::string outcome() {
+    std::size_t group = 0;
+    REQUIRE(
+        (step(nullptr) == 0 && step(nullptr) == 0 && halfamp_optimizer_add_group(optimizer, &options, &group) == 0));
+    std::string all = trainer::outcome() + std::to_string(group) + std::to_string(array_count);
+    for (const float weight : weights) all += std::to_string(weight);
+    return all;
+  }
+};
+
 using call = std::function<int(trainer&)>;
 
 /// Fails each allocation of `change`, after `prepare`. Returns the number of failures.
-int failures_of(const call& change, const call& prepare = [](trainer&) { return 0; }) {
-  trainer untouched, changed;
+template <class Trainer = trainer, class Call = std::function<int(Trainer&)>>
+int failures_of(
+    const std::type_identity_t<Call>& change, const std::type_identity_t<Call>& prepare = [](Trainer&) { return 0; }) {
+  Trainer untouched, changed;
   REQUIRE((prepare(untouched) == 0 && prepare(changed) == 0 && change(changed) == 0));
   const std::string without = untouched.outcome(), with = changed.outcome();
   for (int failures = 0;; ++failures) {
     for (const bool again : {false, true}) {
       CAPTURE(failures);
-      trainer run;
+      Trainer run;
       prepare(run);
       int status = 0;
       REQUIRE(test::succeeds_within(failures, [&] { status = change(run); }));
@@ -113,6 +158,67 @@ TEST_CASE("a scaler that there is no memory for is not handed out, and leaves no
   CHECK_GT(failures, 1);
   CHECK(test::succeeds_within(0, [&] { halfamp_scaler_destroy(scaler); }));
   CHECK_EQ(test::live_bytes(), before);
+}
+
+TEST_CASE("a call on an optimizer that runs out of memory has changed nothing, and can be made again") {
+  const auto add = [](sgd_trainer& run) { return run.add(1); };
+  const auto check = [](sgd_trainer& run) { return run.check(); };
+  const auto add_and_check = [](sgd_trainer& run) { return run.add(1) + run.check(); };
+  const auto step = [](sgd_trainer& run) { return run.step(&run.verdict); };
+  const auto freeze = [](sgd_trainer& run) { return halfamp_optimizer_set_active(run.optimizer, 0, false); };
+  const auto add_group = [](sgd_trainer& run) {
+    std::size_t group = 0;
+    return halfamp_optimizer_add_group(run.optimizer, &run.options, &group);
+  };
+  const auto gain_momentum = [](sgd_trainer& run) {
+    run.options.momentum = 0.5;
+    return halfamp_optimizer_set_options(run.optimizer, &run.options, 0);
+  };
+  const auto rebind = [](sgd_trainer& run) {
+    const halfamp_tensor weight = sgd_trainer::one(run.weights[2]), gradient = sgd_trainer::one(run.gradients[1]);
+    return halfamp_optimizer_rebind(run.optimizer, 0, &weight, &gradient);
+  };
+  const auto list = [](sgd_trainer& run) {
+    return halfamp_optimizer_state(run.optimizer, &run.arrays, &run.array_count);
+  };
+  CHECK_GT(failures_of<sgd_trainer>(add), 0);
+  CHECK_GT(failures_of<sgd_trainer>(add_group), 0);
+  CHECK_GT(failures_of<sgd_trainer>(gain_momentum), 0);
+  CHECK_GT(failures_of<sgd_trainer>(list, gain_momentum), 0);
+  CHECK_GT(failures_of<sgd_trainer>(check), 0);
+  failures_of<sgd_trainer>(step, add_and_check);
+  failures_of<sgd_trainer>(freeze, check);
+  failures_of<sgd_trainer>(rebind, check);
+}
+
+TEST_CASE("an optimizer that there is no memory for is not handed out, and leaves none behind") {
+  halfamp_optimizer* optimizer = nullptr;
+  halfamp_optimizer_options options;
+  REQUIRE_EQ(halfamp_optimizer_options_init(HALFAMP_ADAMW, &options), 0);
+  const auto before = test::live_bytes();
+  const auto attempt = [&] {
+    if (halfamp_optimizer_create(&options, 1, &optimizer) != 0) throw std::bad_alloc{};
+  };
+  CHECK_GT(test::fail_each_allocation(attempt, [&] { CHECK((!optimizer && test::live_bytes() == before)); }), 1);
+  CHECK(test::succeeds_within(0, [&] { halfamp_optimizer_destroy(optimizer); }));
+  CHECK_EQ(test::live_bytes(), before);
+}
+
+TEST_CASE("a step warns of a spent verdict once the optimizer checks its own gradients") {
+  int warnings = 0;
+  const auto previous = halfamp::set_warning_handler([&](std::string_view) { ++warnings; });
+  sgd_trainer run;
+  for (int i = 0; i < 2; ++i)
+    REQUIRE((check_first(run) == 0 && run.step(&run.verdict) == 0 && halfamp_scaler_update(run.scaler) == 0));
+  for (int i = 0; i < 2; ++i)
+    REQUIRE((run.check() == 0 && run.step(&run.verdict) == 0 && halfamp_scaler_update(run.scaler) == 0));
+  REQUIRE_EQ(run.step(nullptr), 0);
+  CHECK_EQ(warnings, 0);
+  REQUIRE_EQ(run.step(&run.verdict), 0);
+  CHECK_EQ(warnings, 1);
+  REQUIRE((run.check() == 0 && run.add(1) == 0 && run.step(&run.verdict) == 0));
+  CHECK_EQ(warnings, 2);
+  halfamp::set_warning_handler(previous);
 }
 
 TEST_CASE("a thread's switches need no memory") {

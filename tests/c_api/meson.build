@@ -8,16 +8,18 @@ c_api_library = shared_library(
   override_options: ['optimization=0'],
 )
 
-test(
-  'c_api',
-  executable(
-    'c_api_test',
-    'c_api_test.c',
-    c_args: ['-std=c99', '-pedantic-errors'],
-    dependencies: halfamp_dep,
-    link_with: c_api_library,
-  ),
-)
+foreach name : ['c_api', 'c_api_optimizer']
+  test(
+    name,
+    executable(
+      name + '_test',
+      name + '_test.c',
+      c_args: ['-std=c99', '-pedantic-errors'],
+      dependencies: halfamp_dep,
+      link_with: c_api_library,
+    ),
+  )
+endforeach
 
 test('c_api_ctypes', find_program('python3'), args: [files('ctypes_test.py'), c_api_library], suite: 'once')
 

@@ -1,5 +1,6 @@
 /* The C interface: the precision switches and the CPU loss scaler, for C99 and for foreign function interfaces.
  * One C++ file of the program includes <halfamp/interop/c_api_definitions.hpp>, which defines these functions.
+ * c_api_optimizer.h adds the optimizers.
  *
  * Each function that returns int gives 0 on success. Otherwise it gives -1, has changed nothing, and leaves a message
  * for halfamp_last_error(). A null pointer is such an error unless its description allows it. No exception escapes. */
@@ -59,7 +60,7 @@ typedef struct halfamp_scale_rule {
   bool refill_on_growth; /**< true: tolerated bad steps are restored when the scale grows; false: on a clean step */
 } halfamp_scale_rule;
 
-/** Contiguous gradients in host memory. The same range listed twice counts once; any other overlap is an error. */
+/** Contiguous elements in host memory. The same range listed twice counts once; any other overlap is an error. */
 typedef struct halfamp_tensor {
   void* data;       /**< may be null if count is 0 */
   size_t count;     /**< in elements */

@@ -1,4 +1,4 @@
-// Defines the C interface. Include it in one C++ file of the program or library that offers that interface.
+// Defines the functions of c_api.h. Include it in one C++ file of the program or library that offers that interface.
 #pragma once
 
 #include <halfamp/interop/c_api.h>
@@ -56,23 +56,37 @@ inline scale_rule preset_named(std::string_view name) {
   fail("there is no preset \"", name, "\": give default, pytorch, apex, megatron, deepspeed or unscaled");
 }
 
+inline check_options options_from(const halfamp_check_options* options) {
+  const halfamp_check_options& given = require(options, "options");
+  check_options chosen{.allow_float16 = given.allow_float16, .staging = given.staging};
+  // By the bits, so that under -ffast-math a NaN is still refused and not taken for 0.
+  if (to_bits(given.max_norm) != 0) chosen.max_norm = given.max_norm;
+  if (to_bits(given.divisor) != 0) chosen.divisor = given.divisor;
+  return chosen;
+}
+
+inline tensor_view view_from(const halfamp_tensor& tensor) {
+  return {tensor.data, tensor.count, dtype_from(tensor.dtype), tensor.name != nullptr ? tensor.name : ""};
+}
+
+inline halfamp_verdict to_c(const verdict& found) {
+  return {found.finite, found.norm, found.first_nonfinite, found.factor};
+}
+
 inline void judge(bool in_place, halfamp_scaler* handle, const halfamp_tensor* gradients, std::size_t count,
                   const halfamp_check_options* options, halfamp_verdict* result) {
   auto& scaler = require(handle, "scaler").inside;
-  const halfamp_check_options& given = require(options, "options");
+  const check_options chosen = options_from(options);
   require(result, "verdict");
   if (count != 0) require(gradients, "gradients");
   if (count > std::size_t{1} << 31) fail("count is ", count, ", above the limit of 2^31: look for a negative size");
 
   tensor_list list;
-  for (const halfamp_tensor& tensor : std::span{gradients, count})
-    list.add(tensor.data, tensor.count, dtype_from(tensor.dtype), tensor.name != nullptr ? tensor.name : "");
-  check_options chosen{.allow_float16 = given.allow_float16, .staging = given.staging};
-  // By the bits, so that under -ffast-math a NaN is still refused and not taken for 0.
-  if (to_bits(given.max_norm) != 0) chosen.max_norm = given.max_norm;
-  if (to_bits(given.divisor) != 0) chosen.divisor = given.divisor;
-  const verdict found = (in_place ? scaler.unscale(list, chosen) : scaler.check(list, chosen)).get();
-  *result = {found.finite, found.norm, found.first_nonfinite, found.factor};
+  for (const halfamp_tensor& tensor : std::span{gradients, count}) {
+    const tensor_view view = view_from(tensor);
+    list.add(tensor.data, view.count, view.type, view.name);
+  }
+  *result = to_c((in_place ? scaler.unscale(list, chosen) : scaler.check(list, chosen)).get());
 }
 
 // `used` emits each function although nothing here calls it; `inline` makes a second copy harmless.
@@ -185,7 +199,5 @@ HALFAMP_DETAIL_C_DEFINITION int halfamp_scaler_load(halfamp_scaler* scaler, cons
 }
 
 }  // extern "C"
-
-#undef HALFAMP_DETAIL_C_DEFINITION
 
 }  // namespace halfamp::detail::c_api

@@ -1,0 +1,257 @@
+// Defines the C interface with its optimizers. Their kernels take long to compile, so c_api_definitions.hpp has none.
+#pragma once
+
+#include <halfamp/interop/c_api_optimizer.h>
+
+#include <halfamp/interop/c_api_definitions.hpp>
+#include <halfamp/optim/adamw.hpp>
+#include <halfamp/optim/sgd.hpp>
+
+#include <variant>
+
+namespace halfamp::detail::c_api {
+
+/// For a verdict of which only the values are known. It draws no warning.
+inline verdict_origin unknown_origin() { return {.is_captured = true, .is_sharded = true}; }
+
+}  // namespace halfamp::detail::c_api
+
+struct halfamp_optimizer {
+  std::variant<halfamp::adamw<halfamp::cpu_executor>, halfamp::sgd<halfamp::cpu_executor>> inside;
+  /// C has verdicts as plain values, and a step takes them from here.
+  halfamp::detail::new_result<halfamp::verdict> decided;
+  /// Of the latest halfamp_optimizer_check.
+  halfamp::detail::verdict_origin origin = halfamp::detail::c_api::unknown_origin();
+  /// The list of halfamp_optimizer_state, and the owners of its names.
+  std::vector<halfamp_tensor> arrays = {};
+  std::vector<halfamp::state_view> views = {};
+};
+
+namespace halfamp::detail::c_api {
+
+template <class Handle, class Body>
+int call_on(const char* function, Handle* handle, const Body& body) noexcept {
+  return call(function, [&] { std::visit(body, require(handle, "optimizer").inside); });
+}
+
+inline void require_known_rule(int rule) {
+  if (rule != HALFAMP_ADAMW && rule != HALFAMP_SGD) fail("the rule is ", rule, ": give HALFAMP_ADAMW or HALFAMP_SGD");
+}
+
+inline halfamp_optimizer_options to_c(const adamw_options& own) {
+  return {HALFAMP_ADAMW,     own.lr, own.weight_decay,        own.beta1,       own.beta2, own.eps, 0, 0,
+          own.coupled_decay, false,  own.stochastic_rounding, own.keep_master, own.seed};
+}
+
+inline halfamp_optimizer_options to_c(const sgd_options& own) {
+  return {HALFAMP_SGD,
+          own.lr,
+          own.weight_decay,
+          0,
+          0,
+          0,
+          own.momentum,
+          own.dampening,
+          false,
+          own.nesterov,
+          own.stochastic_rounding,
+          own.keep_master,
+          own.seed};
+}
+
+/// Turns into either rule's options, and refuses those of the other rule.
+struct any_options {
+  const halfamp_optimizer_options& given;
+
+  operator adamw_options() const {
+    if (given.rule != HALFAMP_ADAMW) fail("the rule is ", given.rule, ", but the optimizer's is HALFAMP_ADAMW");
+    if ((to_bits(given.momentum) | to_bits(given.dampening)) != 0 || given.nesterov)
+      fail("AdamW has no momentum, dampening or nesterov: leave them 0");
+    return {given.lr,
+            given.beta1,
+            given.beta2,
+            given.eps,
+            given.weight_decay,
+            given.coupled_decay,
+            given.stochastic_rounding,
+            given.seed,
+            given.keep_master};
+  }
+
+  operator sgd_options() const {
+    if (given.rule != HALFAMP_SGD) fail("the rule is ", given.rule, ", but the optimizer's is HALFAMP_SGD");
+    if ((to_bits(given.beta1) | to_bits(given.beta2) | to_bits(given.eps)) != 0 || given.coupled_decay)
+      fail("SGD has no beta1, beta2, eps or coupled_decay: leave them 0");
+    return {given.lr,           given.momentum,   given.dampening,
+            given.weight_decay, given.nesterov,   given.stochastic_rounding,
+            given.seed,         given.keep_master};
+  }
+};
+
+inline void require_like(const tensor_view& model, const halfamp_tensor* tensor, std::string_view role) {
+  const tensor_view given = view_from(require(tensor, role));
+  if (given.count != model.count || given.type != model.type)
+    fail("the ", role, " of '", model.name, "' are ", given.count, ' ', name_of(given.type), ": give ", model.count,
+         ' ', name_of(model.type));
+}
+
+inline verdict verdict_from(const halfamp_verdict* given, const halfamp_step_options& options) {
+  check_options limits;
+  if (to_bits(options.skip_above_norm) != 0) limits.skip_above_norm = options.skip_above_norm;
+  validate(limits);
+  if (given == nullptr && limits.skip_above_norm) fail("skip_above_norm needs a norm: give a verdict");
+  verdict result;
+  if (given != nullptr) result = {given->finite, given->norm, given->first_nonfinite, given->factor};
+  if (result.finite && to_bits(result.factor) != 0 && !is_positive(result.factor))
+    fail("the verdict's factor is ", result.factor, ": give the verdict of a check");
+  result.vetoed = check_limits{limits}.vetoes(result, options.veto);
+  return result;
+}
+
+inline void require_tensor_steps(const std::int64_t* tensor_steps, std::size_t count, std::size_t tensors) {
+  if (count == 0) return;
+  require(tensor_steps, "tensor_steps");
+  if (count != tensors) fail("count is ", count, ": give the number of tensors, which is ", tensors, ", or 0");
+}
+
+extern "C" {
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_options_init(int rule, halfamp_optimizer_options* options) {
+  return call(__func__, [&] {
+    require_known_rule(rule);
+    require(options, "options") = rule == HALFAMP_ADAMW ? to_c(adamw_options{}) : to_c(sgd_options{});
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_create(const halfamp_optimizer_options* options, int threads,
+                                                         halfamp_optimizer** optimizer) {
+  return call(__func__, [&] {
+    const any_options chosen{require(options, "options")};
+    require_known_rule(options->rule);
+    halfamp_optimizer*& created = require(optimizer, "optimizer");
+    const cpu_executor exec{threads};
+    using either = decltype(halfamp_optimizer::inside);
+    either inside = options->rule == HALFAMP_ADAMW ? either{adamw{exec, chosen}} : either{sgd{exec, chosen}};
+    new_result<verdict> decided{exec};
+    created = new halfamp_optimizer{std::move(inside), std::move(decided)};
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_destroy(halfamp_optimizer* optimizer) {
+  return call(__func__, [&] { delete &require(optimizer, "optimizer"); });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_add_group(halfamp_optimizer* optimizer,
+                                                            const halfamp_optimizer_options* options, size_t* group) {
+  return call_on(__func__, optimizer, [&](auto& own) {
+    std::size_t& added = require(group, "group");
+    added = own.add_group(any_options{require(options, "options")});
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_add(halfamp_optimizer* optimizer, const halfamp_tensor* weights,
+                                                      const halfamp_tensor* gradients, size_t group, size_t* index) {
+  return call_on(__func__, optimizer, [&](auto& own) {
+    const tensor_view view = view_from(require(weights, "weights"));
+    if (!is_trainable(view.type))
+      fail("an optimizer cannot take ", describe(view), " as weights: give float32, float16 or bfloat16");
+    require_like(view, gradients, "gradients");
+    const std::size_t added = with_trainable(view.type, [&]<class T>(T) {
+      return own.add(static_cast<T*>(weights->data), static_cast<T*>(gradients->data), view.count, view.name,
+                     tensor_options{.group = group});
+    });
+    if (index != nullptr) *index = added;
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_get_options(const halfamp_optimizer* optimizer,
+                                                              halfamp_optimizer_options* options, size_t group) {
+  return call_on(__func__, optimizer, [&](auto& own) { require(options, "options") = to_c(own.options(group)); });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_set_options(halfamp_optimizer* optimizer,
+                                                              const halfamp_optimizer_options* options, size_t group) {
+  return call_on(__func__, optimizer,
+                 [&](auto& own) { own.set_options(any_options{require(options, "options")}, group); });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_set_active(halfamp_optimizer* optimizer, size_t index, bool active) {
+  return call_on(__func__, optimizer, [&](auto& own) { own.set_active(index, active); });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_rebind(halfamp_optimizer* optimizer, size_t index,
+                                                         const halfamp_tensor* weights,
+                                                         const halfamp_tensor* gradients) {
+  return call_on(__func__, optimizer, [&](auto& own) {
+    require_like(own.gradients()[index], weights, "weights");
+    require_like(own.gradients()[index], gradients, "gradients");
+    own.rebind(index, weights->data, gradients->data);
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_sync_master(halfamp_optimizer* optimizer) {
+  return call_on(__func__, optimizer, [&](auto& own) { own.sync_master(); });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_check(halfamp_optimizer* optimizer, halfamp_scaler* scaler,
+                                                        const halfamp_check_options* options,
+                                                        halfamp_verdict* verdict) {
+  return call_on(__func__, optimizer, [&](auto& own) {
+    halfamp_verdict& result = require(verdict, "verdict");
+    const auto found = require(scaler, "scaler").inside.check(own.gradients(), options_from(options));
+    result = to_c(found.get());
+    optimizer->origin = {optimizer->origin.number + 1, access::inside(found).origin.list};
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_step(halfamp_optimizer* optimizer, const halfamp_verdict* verdict,
+                                                       const halfamp_step_options* options, bool* applied) {
+  return call_on(__func__, optimizer, [&](auto& own) {
+    const auto& [decided, address] = optimizer->decided;
+    *address = verdict_from(verdict, require(options, "options"));
+    access::inside(decided).origin = verdict != nullptr ? optimizer->origin : unknown_origin();
+    own.step(decided, {.zero_gradients = options->zero_gradients});
+    if (applied != nullptr) *applied = applies(address);
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_state(halfamp_optimizer* optimizer, const halfamp_tensor** arrays,
+                                                        size_t* count) {
+  return call_on(__func__, optimizer, [&](auto& own) {
+    require(arrays, "arrays");
+    require(count, "count");
+    std::vector<state_view> views = own.state_views();
+    std::vector<halfamp_tensor> listed;
+    listed.reserve(views.size());
+    for (const state_view& view : views) listed.push_back({view.data, view.count, HALFAMP_FLOAT32, view.name.c_str()});
+    optimizer->views.swap(views);
+    optimizer->arrays.swap(listed);
+    *arrays = optimizer->arrays.data();
+    *count = optimizer->arrays.size();
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_get_steps(const halfamp_optimizer* optimizer, int64_t* steps,
+                                                            int64_t* tensor_steps, size_t count) {
+  return call_on(__func__, optimizer, [&](auto& own) {
+    require_tensor_steps(tensor_steps, count, own.gradients().size());
+    require(steps, "steps") = own.steps();
+    for (std::size_t i = 0; i < count; ++i) tensor_steps[i] = own.tensor_steps(i);
+  });
+}
+
+HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_set_steps(halfamp_optimizer* optimizer, int64_t steps,
+                                                            const int64_t* tensor_steps, size_t count) {
+  return call_on(__func__, optimizer, [&](auto& own) {
+    require_tensor_steps(tensor_steps, count, own.gradients().size());
+    for (std::size_t i = 0; i < count; ++i)
+      if (tensor_steps[i] < 0 || tensor_steps[i] > steps)
+        fail("tensor_steps[", i, "] is ", tensor_steps[i], ": give a count from 0 to steps, which is ", steps);
+    own.set_steps(steps);
+    for (std::size_t i = 0; i < count; ++i) own.set_tensor_steps(i, tensor_steps[i]);
+  });
+}
+
+}  // extern "C"
+
+}  // namespace halfamp::detail::c_api
