@@ -109,6 +109,24 @@ TEST_CASE("bad weights add fields to the JSON lines and no line, and rows to the
   CHECK_EQ(occurrences(page, "mask"), 0);
 }
 
+TEST_CASE("vetoed steps add fields to the JSON lines and marks to the page, and a tenth of them is trouble") {
+  halfamp::run_report report{{.steps = 200, .scale = 4, .max_scale = 4, .vetoed_steps = 9},
+                             {{0, 100, 0, 4, 4, 1, 1}, {100, 100, 0, 4, 4, 1, 1, -1, 9}},
+                             {}};
+  const std::string lines = halfamp::to_json_lines(report), page = halfamp::to_html(report);
+  CHECK_EQ(occurrences(lines, R"("sample_scale":null,"vetoed_steps":9,"vetoing_since":null})"), 1);
+  CHECK_EQ(occurrences(lines, R"("blamed":null,"vetoed_steps":9})"), 1);
+  CHECK_EQ(occurrences(lines, "vetoed_steps"), 2);
+  CHECK_EQ(occurrences(page, ">9 vetoed</span> of 200"), 1);
+  CHECK_EQ(occurrences(page, "<path class=\"vetoed\" d=\"M"), 2);
+  CHECK_EQ(occurrences(page, "class=\"healthy\""), 1);
+  report.totals.vetoing_since = 197;
+  CHECK_EQ(occurrences(halfamp::to_html(report), "class=\"healthy\""), 0);
+  report.timeline[1].vetoed_steps = 10;
+  CHECK_EQ(name_of(halfamp::diagnose(report).kind), "often_vetoed");
+  CHECK(halfamp::diagnose(report).text.starts_with("10 of the 100 steps from step 100 on were vetoed"));
+}
+
 TEST_CASE("a page of 1000 tensors has the worst first and the rest folded, and names stay text") {
   const std::string page = halfamp::to_html(test::sample_report(1000), test::awkward_name);
   CHECK_EQ(occurrences(page, "<div class=\"row\">"), 1000);

@@ -106,6 +106,102 @@ TEST_CASE("a scale that is kept on the host gives the same report") {
   CHECK_EQ(halfamp::to_json_lines(outside.read()), halfamp::to_json_lines(inside.read()));
 }
 
+TEST_CASE("vetoed steps are counted apart from skipped ones, and a run of them is trouble") {
+  const auto exec = test::make_executor();
+  const test::buffer<float> gradient{0};
+  const auto list = test::list_of(gradient);
+  halfamp::loss_scaler scaler{exec, {.initial = 4}};
+  halfamp::recorder recorder{exec, list, {.spans = 2}};
+  const auto run = [&](double norm, int steps = 1) {
+    for (int i = 0; i < steps; ++i) {
+      gradient.write(test::elements<float>({norm * scaler.scale()}));
+      recorder.record(scaler, scaler.check(list, halfamp::check_options{.skip_above_norm = 10}));
+      scaler.update();
+    }
+    return recorder.read();
+  };
+  for (const double norm : {20.0, 30.0, test::nan}) run(norm);
+  halfamp::run_report report = run(1);
+  CHECK((report.timeline[0].vetoed_steps == 2 && report.timeline[1].vetoed_steps == 0));
+  CHECK((report.timeline[0].skipped_steps == 0 && report.timeline[0].max_norm == 30));
+  CHECK(halfamp::diagnose(report).text.starts_with("no trouble found: 1 of 4 steps skipped, 2 vetoed, and the scale"));
+  for (const double norm : {20.0, test::nan}) run(norm);
+  CHECK(halfamp::diagnose(run(20, 47)).text.starts_with("too early to tell: no step has been applied since step 4"));
+  report = run(20);
+  CHECK((report.totals.vetoed_steps == 51 && report.totals.skipped_steps == 2));
+  CHECK_EQ(name_of(halfamp::diagnose(report).kind), "often_vetoed");
+  CHECK_EQ(halfamp::diagnose(report).since, 4);
+}
+
+TEST_CASE("a sample of several hundred tensors gives each its own count") {
+  const auto exec = test::make_executor();
+  const test::buffer<float> zeros{std::vector<float>(3 * 257)};
+  halfamp::loss_scaler scaler{exec};
+  halfamp::tensor_list list;
+  for (const std::size_t tensors : {256, 257}) {
+    while (list.size() < tensors) list.add(zeros.data() + 3 * list.size(), 1 + list.size() % 3);
+    halfamp::recorder recorder{exec, list};
+    recorder.sample(scaler);
+    const halfamp::run_report report = recorder.read();
+    CHECK_EQ(report.totals.samples, 1);
+    for (std::size_t i = 0; i < tensors; ++i) REQUIRE_EQ(report.tensors[i].histogram.zeros, 1 + i % 3);
+  }
+}
+
+namespace test {
+
+/// The rule that compiles fastest.
+struct idle_rule {
+  static constexpr std::array<const char*, 0> moments{};
+
+  template <class V>
+  HALFAMP_HOST_DEVICE void operator()(V& /*weight*/, const V& /*gradient*/, V* /*moment*/,
+                                      halfamp::step_info /*info*/) const {}
+};
+
+}  // namespace test
+
+TEST_CASE("a recorder follows an optimizer's tensors as they are frozen, moved and resized") {
+  const auto exec = test::make_executor();
+  const test::buffer<float> weights{std::vector<float>(8)}, first{test::nan}, second{1, 1}, moved{4, 0}, grown{8, 0, 0};
+  halfamp::loss_scaler scaler{exec};
+  std::optional<halfamp::fused_optimizer<test::executor, test::idle_rule>> optimizer{{exec, test::idle_rule{}}};
+  optimizer->add(weights.data(), first.data(), 1);
+  for (int tied = 0; tied < 2; ++tied) optimizer->add(weights.data() + 2, second.data(), 2);
+  halfamp::tensor_list extended = optimizer->gradients();
+  extended.add(grown);
+  const halfamp::recorder_options as_halves{.format = halfamp::dtype::float16};
+  halfamp::recorder recorder{exec, optimizer->gradients(), as_halves}, apart{exec, extended};
+  const auto sampled = [&] {
+    recorder.sample(scaler);
+    return recorder.read().tensors;
+  };
+
+  optimizer->set_active(0, false);
+  optimizer->rebind(1, weights.data() + 2, moved);
+  auto tensors = sampled();
+  CHECK((tensors[0].count == 1 && tensors[0].histogram.count() == 0 && tensors[0].history.finite_samples == 0));
+  CHECK((tensors[0].history.nonfinite_since == -1 && tensors[0].history.losing_since == -1));
+  CHECK((tensors[2].histogram.at(2) == 1 && tensors[2].histogram.zeros == 1));
+  CHECK_EQ(halfamp::histograms(exec, optimizer->gradients())[0].count(), 0);
+
+  optimizer->set_active(0, true);
+  optimizer->resize(1, weights.data() + 2, grown, 3);
+  optimizer->add(weights.data() + 6, second.data(), 2);
+  tensors = recorder.read().tensors;
+  CHECK((tensors[1].count == 3 && tensors[1].histogram.count() == 2));
+  recorder.sample(scaler, optimizer->gradients());
+  tensors = sampled();
+  REQUIRE_EQ(tensors.size(), 3);
+  CHECK((tensors[0].histogram.nans == 1 && tensors[2].histogram.at(3) == 1 && tensors[2].histogram.zeros == 2));
+
+  apart.sample(scaler);
+  CHECK_EQ(apart.read().tensors[1].histogram.at(0), 2);
+  optimizer.reset();
+  tensors = sampled();
+  CHECK((tensors[1].count == 3 && tensors[1].histogram.at(3) == 1));
+}
+
 TEST_CASE("a verdict about another list or another rank names no tensor") {
   const auto exec = test::make_executor();
   const test::buffer<float> good{1}, bad{test::nan};

@@ -9,6 +9,10 @@
 #include <memory>
 #include <vector>
 
+namespace halfamp {
+class tensor_list;
+}
+
 namespace halfamp::detail {
 
 /// The entry of a map from the starts of disjoint ranges that overlaps [begin, end), or the map's end.
@@ -63,6 +67,8 @@ struct list_contents {
   /// Counts the changes.
   std::uint64_t version = 0;
   reach_mark reached;
+  /// In an optimizer's list and its copies: that list as it is now.
+  std::weak_ptr<const tensor_list> source;
 
   [[nodiscard]] tensor_view view(std::size_t index) const {
     const entry& at = entries[index];

@@ -83,6 +83,7 @@ class tensor_list {
     own.prepare_to_append();
     own.append({view.data, view.count, view.type, writable, twin != nullptr ? *twin : size(), std::move(name)});
     own.reached.device = -1;
+    own.source.reset();
   }
 
   std::shared_ptr<detail::list_contents> contents_;

@@ -154,6 +154,7 @@ class parameter_list {
       parameters_.push_back(std::move(added));
     }
     list.append(std::move(entry));
+    list.source = source_;
     place_by_index_.push_back(place);
     ++version_;
   }
@@ -200,7 +201,8 @@ class parameter_list {
 
   std::vector<parameter> parameters_;
   std::vector<std::size_t> place_by_index_;
-  tensor_list gradients_;
+  const std::shared_ptr<tensor_list> source_ = std::make_shared<tensor_list>();
+  tensor_list& gradients_ = *source_;
   std::uint64_t version_ = 0;
   /// Every buffer by its address, unless it is stale.
   std::map<std::uintptr_t, range> taken_;

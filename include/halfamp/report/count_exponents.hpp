@@ -111,11 +111,11 @@ struct count_exponents {
   }
 };
 
-/// Fills `results`, which has room for each index in the list. Does not wait.
+/// Fills `results` for the list's first `count` indices. Does not wait.
 template <class Engine>
-void count_list(Engine& engine, const tensor_list& tensors, exponent_counts* results) {
-  engine.zero(results, tensors.size() * sizeof *results);
-  engine.map(rows_of(access::inside(tensors)), count_exponents<Engine>{results});
+void count_list(Engine& engine, const tensor_list& tensors, exponent_counts* results, std::size_t count) {
+  engine.zero(results, count * sizeof *results);
+  engine.map(rows_of(access::inside(tensors)).first(count), count_exponents<Engine>{results});
 }
 
 /// The index under which a tensor is counted: its own, unless the same range came before it.
@@ -123,15 +123,12 @@ inline std::size_t counted_index(const tensor_list& tensors, std::size_t index) 
   return access::inside(tensors)->entries[index].first;
 }
 
-/// Waits.
-inline std::vector<exponent_histogram> read_histograms(memory_space& space, const tensor_list& tensors,
-                                                       const exponent_counts* results) {
-  std::vector<exponent_counts> counts(tensors.size());
-  space.read(counts.data(), results, counts.size() * sizeof *results);
-  std::vector<exponent_histogram> histograms(counts.size());
-  for (std::size_t i = 0; i < counts.size(); ++i)
-    histograms[i] = counts[counted_index(tensors, i)].to_histogram(tensors[i].count);
-  return histograms;
+/// Copies values from the executor's memory. Waits.
+template <class T>
+std::vector<T> fetch(memory_space& space, const T* from, std::size_t count) {
+  std::vector<T> values(count);
+  if (count != 0) space.read(values.data(), from, count * sizeof(T));
+  return values;
 }
 
 }  // namespace halfamp::detail

@@ -3,6 +3,8 @@
 
 #include <halfamp/report/text.hpp>
 
+#include <span>
+
 namespace halfamp {
 
 /// docs/trouble.md says when each is found. The numbers are stable.
@@ -14,7 +16,8 @@ enum class trouble : std::uint8_t {
   often_skipping,
   lost_to_zero,
   skipped_at_fixed_scale,
-  bad_weight
+  bad_weight,
+  often_vetoed
 };
 
 /// The enumerator's name, or "unknown".
@@ -28,6 +31,7 @@ constexpr std::string_view name_of(trouble kind) {
     case trouble::lost_to_zero: return "lost_to_zero";
     case trouble::skipped_at_fixed_scale: return "skipped_at_fixed_scale";
     case trouble::bad_weight: return "bad_weight";
+    case trouble::often_vetoed: return "often_vetoed";
   }
   return "unknown";
 }
@@ -56,6 +60,17 @@ inline std::int64_t skipped_in_a_row(const run_totals& run) {
 /// The run ends in skipped steps, so it is not healthy even if nothing can be named yet.
 inline bool is_skipping(const run_totals& run) {
   return run.steps != 0 && (run.skipped_steps == run.steps || skipped_in_a_row(run) >= steps_at_floor);
+}
+
+/// The steps from the first veto since the last applied step on. Skipped ones may be among them.
+inline std::int64_t held_in_a_row(const run_totals& run) {
+  return run.vetoing_since < 0 ? 0 : run.first_step + run.steps - run.vetoing_since;
+}
+
+inline bool is_vetoing(const run_totals& run) { return held_in_a_row(run) >= steps_at_floor; }
+
+inline std::string vetoing_text(const run_totals& run) {
+  return concat("no step has been applied since step ", run.vetoing_since, " was vetoed");
 }
 
 inline bool is_at_floor(const run_totals& run) { return is_within(run.scale, 0, run.min_scale); }
@@ -230,6 +245,25 @@ inline std::optional<diagnosis> find_frequent_skips(const run_report& report) {
                             " on were skipped and ", scale_standing(run), "; ", remedy));
 }
 
+/// A veto is meant for a rare step. The scale takes it as clean, so nothing else shows that a run has stopped learning.
+inline std::optional<diagnosis> find_frequent_vetoes(const run_report& report) {
+  const run_totals& run = report.totals;
+  constexpr std::string_view remedy = "; raise skip_above_norm if the norm has grown, and see that skip_if is cleared";
+  if (held_in_a_row(run) >= steps_without_end)
+    return diagnosis{trouble::often_vetoed, -1, run.vetoing_since, concat(vetoing_text(run), remedy)};
+  const auto half = std::span{report.timeline}.subspan(report.timeline.size() / 2);
+  std::int64_t steps = 0, vetoed = 0, since = -1;
+  for (const step_span& span : half) {
+    if (since < 0 && span.vetoed_steps != 0) since = span.first_step;
+    steps += span.steps;
+    vetoed += span.vetoed_steps;
+  }
+  if (steps < steps_without_end || vetoed < 10 || vetoed < steps / 10) return std::nullopt;
+  return diagnosis{
+      trouble::often_vetoed, -1, since,
+      concat(vetoed, " of the ", steps, " steps from step ", half[0].first_step, " on were vetoed", remedy)};
+}
+
 /// A dynamic scale finds its level by skipping steps. A fixed one has no such reason, so each skip is a batch lost.
 inline std::optional<diagnosis> find_skips_at_fixed_scale(const run_report& report) {
   const run_totals& run = report.totals;
@@ -258,7 +292,7 @@ inline std::optional<double> highest_safe_scale(const run_report& report) {
 
 /// For a tensor that is losing values. A sample that was not finite does not count.
 inline bool is_all_zeros(const tensor_report& tensor) {
-  return tensor.history.zeros_since >= 0 || tensor.histogram.zeros == tensor.count;
+  return tensor.history.zeros_since >= 0 || tensor.histogram.zeros == tensor.histogram.count();
 }
 
 inline std::int64_t zeros_since(const tensor_report& tensor) {
@@ -304,8 +338,9 @@ inline diagnosis describe_health(const run_report& report) {
   if (is_skipping(run))
     return {.text = concat("too early to tell: ", culprit_text(report, run.blamed),
                            " is not finite, every step since step ", run.skipping_since, " was skipped, and ", scale)};
-  return {.text = concat("no trouble found: ", run.skipped_steps, " of ", counted_text(run.steps, "step"),
-                         " skipped, and ", scale,
+  if (is_vetoing(run)) return {.text = concat("too early to tell: ", vetoing_text(run), ", and ", scale)};
+  return {.text = concat("no trouble found: ", run.skipped_steps, " of ", counted_text(run.steps, "step"), " skipped, ",
+                         run.vetoed_steps == 0 ? "" : concat(run.vetoed_steps, " vetoed, "), "and ", scale,
                          run.samples == 0 || run.sampled_unscaled
                              ? "; to look for gradients lost to zero, sample() them while they are scaled"
                              : "")};
@@ -318,6 +353,7 @@ inline diagnosis describe_health(const run_report& report) {
   if (auto found = detail::find_bad_weight(report)) return *found;
   if (auto found = detail::find_stall(report)) return *found;
   if (auto found = detail::find_frequent_skips(report)) return *found;
+  if (auto found = detail::find_frequent_vetoes(report)) return *found;
   // A scale that is coming down flushes small gradients, and raising it is no remedy.
   const auto loss = detail::is_skipping(report.totals) ? std::nullopt : detail::find_loss_to_zero(report);
   if (auto found = detail::find_skips_at_fixed_scale(report)) {

@@ -31,6 +31,7 @@ text { font-size: 11px; fill: #3c4757 }
 .grid { stroke: #e3e7ed }
 .series { fill: #2563b0; stroke: #2563b0; stroke-width: 1.2; stroke-linejoin: round }
 .skipped { fill: #d43d3d }
+.vetoed { color: #a86400; fill: #e39a1c }
 .bars { fill: #2563b0 }
 .range { fill: #bcd5f2 }
 .band { fill: #deeaf8 }
@@ -48,8 +49,10 @@ summary { padding: 10px 0; cursor: pointer; color: #2563b0 }
 inline std::string timeline_section(const run_report& report) {
   const run_totals& run = report.totals;
   if (report.timeline.empty()) return "";
+  const std::string vetoed =
+      run.vetoed_steps == 0 ? "" : concat(" and <span class=\"vetoed\">", run.vetoed_steps, " vetoed</span>");
   return concat("<div class=\"charts\">\n<section><h2>Loss scale <span>by step, with <span class=\"mark\">",
-                run.skipped_steps, " skipped</span> of ", run.steps, " marked above</span></h2>\n",
+                run.skipped_steps, " skipped</span>", vetoed, " of ", run.steps, " marked above</span></h2>\n",
                 timeline_chart{report, &step_span::min_scale, &step_span::max_scale, 2}.draw("Loss scale by step"),
                 "</section>\n<section><h2>Gradient norm <span>by step, unscaled and before clipping</span></h2>\n",
                 timeline_chart{report, &step_span::min_norm, &step_span::max_norm, 10}.draw("Gradient norm by step"),
@@ -89,7 +92,8 @@ inline std::string tensor_section(const run_report& report, const diagnosis& fou
 /// A page in UTF-8 that needs no other file and runs no script. The title and the tensors' names stay text.
 [[nodiscard]] inline std::string to_html(const run_report& report, std::string_view title = "halfamp report") {
   const diagnosis found = diagnose(report);
-  const bool healthy = found.kind == trouble::none && !detail::is_skipping(report.totals);
+  const bool healthy =
+      found.kind == trouble::none && !detail::is_skipping(report.totals) && !detail::is_vetoing(report.totals);
   return detail::concat(detail::page_head, "<title>", detail::html_text(title), "</title>\n<h1>",
                         detail::html_text(title), "</h1>\n<p id=\"diagnosis\"", healthy ? " class=\"healthy\">" : ">",
                         detail::html_text(found.text), "</p>\n", detail::timeline_section(report),

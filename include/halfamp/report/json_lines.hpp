@@ -67,6 +67,7 @@ inline std::string json_of(const run_report& report) {
       .count("samples", run.samples)
       .place("sample_step", run.sample_step)
       .number("sample_scale", run.sample_scale, run.samples != 0);
+  if (run.vetoed_steps != 0) line.count("vetoed_steps", run.vetoed_steps).place("vetoing_since", run.vetoing_since);
   if (report.weights.empty()) return line.end();
   std::string weights;
   for (const std::size_t index : bad_weights(report))
@@ -85,16 +86,17 @@ inline std::string json_of(const diagnosis& found) {
 }
 
 inline std::string json_of(const step_span& span) {
-  return json_line{"span"}
-      .count("first_step", span.first_step)
+  json_line line{"span"};
+  line.count("first_step", span.first_step)
       .count("steps", span.steps)
       .count("skipped_steps", span.skipped_steps)
       .number("min_scale", span.min_scale)
       .number("max_scale", span.max_scale)
       .number("min_norm", span.min_norm, span.skipped_steps != span.steps)
       .number("max_norm", span.max_norm, span.skipped_steps != span.steps)
-      .place("blamed", span.blamed)
-      .end();
+      .place("blamed", span.blamed);
+  if (span.vetoed_steps != 0) line.count("vetoed_steps", span.vetoed_steps);
+  return line.end();
 }
 
 inline std::string json_of(const tensor_report& tensor, std::size_t index) {

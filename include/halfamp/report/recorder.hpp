@@ -31,26 +31,25 @@ inline void validate(const recorder_options& options) {
 /// often `sample`. Both write only to the recorder's own memory, and can be captured in a graph. Steps are numbered
 /// on from the scaler's count when recording begins.
 ///
-/// That memory is fixed: 64 bytes a span and 2.3 KiB a tensor. Only the constructor, `watch_weights` and `read` wait.
+/// That memory is fixed: 72 bytes a span and 2.3 KiB a tensor. Only the constructor, `watch_weights` and `read` wait.
 /// It can be moved but not copied, and must outlive the graphs that captured its work.
 template <executor Executor>
 class recorder {
  public:
-  /// Keeps a copy of the list. Refuses bad options.
+  /// Keeps a copy of the list. If that is an optimizer's `gradients()`, it follows those tensors through `set_active`,
+  /// `rebind` and `resize`. Refuses bad options.
   recorder(const Executor& exec, const tensor_list& gradients, const recorder_options& options = {})
       : exec_(exec), gradients_(gradients), format_(options.format) {
     detail::validate(options);
     detail::require_not_capturing(exec, "a recorder is being made");
 
     std::vector<detail::watched_tensor> watched(gradients.size());
-    for (std::size_t i = 0; i < watched.size(); ++i)
-      if (detail::counted_index(gradients, i) == i)
-        watched[i] = {gradients[i].count, detail::lowest_bin_of(format_of(i)), {}};
+    for (std::size_t i = 0; i < watched.size(); ++i) watched[i].lowest_bin = detail::lowest_bin_of(format_of(i));
     const detail::timeline_cursor cursor{};
     const auto spans = static_cast<std::uint32_t>(options.spans), tensors = static_cast<std::uint32_t>(watched.size());
-    block_ = engine().allocate(sizeof cursor + spans * sizeof(step_span) +
-                               tensors * (sizeof(detail::watched_tensor) + sizeof(detail::exponent_counts)));
-    memory_.cursor = reinterpret_cast<detail::timeline_cursor*>(block_.get());
+    allocation_ = engine().allocate(sizeof cursor + spans * sizeof(step_span) +
+                                    tensors * (sizeof(detail::watched_tensor) + sizeof(detail::exponent_counts)));
+    memory_.cursor = reinterpret_cast<detail::timeline_cursor*>(allocation_.get());
     memory_.spans = reinterpret_cast<step_span*>(memory_.cursor + 1);
     memory_.tensors = reinterpret_cast<detail::watched_tensor*>(memory_.spans + spans);
     memory_.counts = reinterpret_cast<detail::exponent_counts*>(memory_.tensors + tensors);
@@ -65,7 +64,8 @@ class recorder {
   recorder& operator=(recorder&&) noexcept = default;
 
   /// Has `read` look at these weights too, so that the report names one that is not finite. A step costs no more.
-  /// They must last until the last `read`. A later call replaces them, as for weights that have moved.
+  /// They must last until the last `read`. A later call replaces them, as for weights that have moved or
+  /// were resized.
   ///
   /// Reads them once and waits, to learn which infinities are there on purpose.
   void watch_weights(const tensor_list& weights) {
@@ -100,10 +100,11 @@ class recorder {
   /// before `update`.
   template <class Scale>
   void sample(const loss_scaler<Executor, Scale>& scaler) {
-    sample(scaler, gradients_);
+    sample(scaler, present());
   }
 
-  /// For gradients that have moved. Refuses a list whose sizes, types or repeats differ from the recorder's.
+  /// For gradients that have moved. Refuses a list whose sizes, types or repeats differ from the recorder's, unless
+  /// both are from one optimizer.
   template <class Scale>
   void sample(const loss_scaler<Executor, Scale>& scaler, const tensor_list& gradients) {
     add_sample(state_of(scaler), gradients);
@@ -118,19 +119,19 @@ class recorder {
 
   /// Waits. Recording can go on afterwards.
   [[nodiscard]] run_report read() const {
-    const detail::timeline_cursor cursor = fetch(memory().cursor, 1)[0];
-    const auto watched = fetch(memory_.tensors, gradients_.size());
-    std::vector<exponent_histogram> histograms(gradients_.size());
-    if (cursor.totals.samples != 0 && !gradients_.empty())
-      histograms = detail::read_histograms(engine(), gradients_, memory_.counts);
+    const detail::timeline_cursor cursor = detail::fetch(engine(), memory().cursor, 1)[0];
+    const auto watched = detail::fetch(engine(), memory_.tensors, memory_.tensor_count);
+    const auto counts = detail::fetch(engine(), memory_.counts, cursor.totals.samples != 0 ? watched.size() : 0);
 
-    run_report report{cursor.totals, fetch(memory_.spans, cursor.spans), {}};
-    for (std::size_t i = 0; i < gradients_.size(); ++i) {
-      const tensor_view view = gradients_[i];
-      report.tensors.push_back({std::string{view.name}, view.type, format_of(i), view.count,
-                                watched[detail::counted_index(gradients_, i)].history, histograms[i]});
+    run_report report{cursor.totals, detail::fetch(engine(), memory_.spans, cursor.spans), {}};
+    const tensor_list gradients = present();
+    for (std::size_t i = 0; i < watched.size(); ++i) {
+      const tensor_view view = gradients[i];
+      const std::size_t counted = detail::counted_index(gradients, i);
+      report.tensors.push_back({std::string{view.name}, view.type, format_of(i), view.count, watched[counted].history});
+      if (!counts.empty()) report.tensors[i].histogram = counts[counted].to_histogram(watched[counted].count);
     }
-    histograms = halfamp::histograms(exec_, weights_);
+    const std::vector<exponent_histogram> histograms = halfamp::histograms(exec_, weights_);
     for (std::size_t i = 0; i < weights_.size(); ++i) {
       const tensor_view view = weights_[i];
       report.weights.push_back({std::string{view.name}, view.type, view.count, histograms[i].nans,
@@ -144,15 +145,19 @@ class recorder {
   [[nodiscard]] dtype format_of(std::size_t index) const { return format_.value_or(gradients_[index].type); }
 
   [[nodiscard]] const detail::recorder_memory& memory() const {
-    if (!block_) detail::fail("this recorder was moved from: use the one that it was moved to");
+    if (!allocation_) detail::fail("this recorder was moved from: use the one that it was moved to");
     return memory_;
   }
 
-  template <class T>
-  [[nodiscard]] std::vector<T> fetch(const T* from, std::size_t count) const {
-    std::vector<T> values(count);
-    if (count != 0) engine().read(values.data(), from, count * sizeof(T));
-    return values;
+  /// The list of the optimizer that these gradients are from, if there is one and it lives.
+  static std::shared_ptr<const tensor_list> source_of(const tensor_list& gradients) {
+    return gradients.empty() ? nullptr : detail::access::inside(gradients)->source.lock();
+  }
+
+  /// The gradients as they are now. An optimizer's list may go on with tensors that were added later.
+  [[nodiscard]] tensor_list present() const {
+    const auto source = source_of(gradients_);
+    return source ? *source : gradients_;
   }
 
   template <class Scale, class State, class Verdict>
@@ -162,11 +167,20 @@ class recorder {
 
   template <class State>
   void add_sample(const State& state, const tensor_list& gradients) {
-    const detail::record_sample<State> action{memory(), state};
+    detail::record_counted_sample<State> some{{memory(), state}, 0, {}};
     require_same_shape(gradients);
+    const detail::call_scope call{engine()};
     engine().require_reachable(gradients);
-    if (!gradients.empty()) detail::count_list(engine(), gradients, memory_.counts);
-    engine().each(memory_.tensor_count + 1, action);
+    const std::uint32_t tensors = memory_.tensor_count;
+    if (tensors != 0) detail::count_list(engine(), gradients, memory_.counts, tensors);
+    const auto rows = detail::rows_of(detail::access::inside(gradients));
+    do {
+      const std::uint32_t count = std::min(tensors - some.first, +some.most_tensors);
+      for (std::uint32_t i = 0; i < count; ++i) some.counts[i] = rows[some.first + i].count;
+      engine().each(some.first + count == tensors ? count + 1 : count, some);  // the last index is the run's
+      some.first += count;
+    } while (some.first != tensors);
+    gradients_ = present();  // for when the optimizer is gone
   }
 
   template <class T>
@@ -190,8 +204,9 @@ class recorder {
 
   void require_same_shape(const tensor_list& other) const {
     if (detail::access::inside(other) == detail::access::inside(gradients_)) return;
-    if (other.size() != gradients_.size())
-      detail::fail("the list has ", other.size(), " tensors and the recorder's ", gradients_.size(),
+    if (source_of(other) && source_of(other) == source_of(gradients_) && other.size() >= memory_.tensor_count) return;
+    if (other.size() != memory_.tensor_count)
+      detail::fail("the list has ", other.size(), " tensors and the recorder's ", memory_.tensor_count,
                    ": give the same gradients, or make a new recorder");
     for (std::size_t i = 0; i < other.size(); ++i)
       if (other[i].count != gradients_[i].count || other[i].type != gradients_[i].type ||
@@ -205,7 +220,7 @@ class recorder {
   tensor_list weights_;
   std::vector<std::uint64_t> given_infinities_;
   std::optional<dtype> format_;
-  std::shared_ptr<std::byte> block_;
+  std::shared_ptr<std::byte> allocation_;
   detail::recorder_memory memory_{};
 };
 

@@ -12,7 +12,7 @@ namespace halfamp::detail {
 inline constexpr double notable_loss = 0.05;
 
 struct watched_tensor {
-  /// 0 for one that is not counted under its own index, or that the latest sample lacks.
+  /// In the latest sample. 0 for one that it lacks, or that is not counted under its own index.
   std::uint64_t count;
   /// The bin of the smallest value of the format that it is judged by, or 0 if that has a float's range.
   int lowest_bin;
@@ -76,6 +76,7 @@ HALFAMP_DETAIL_INLINE step_span joined(step_span a, const step_span& b) {
   if (b.skipped_steps != 0) a.blamed = b.blamed;
   a.steps += b.steps;
   a.skipped_steps += b.skipped_steps;
+  a.vetoed_steps += b.vetoed_steps;
   return a;
 }
 
@@ -108,8 +109,11 @@ struct record_step {
     // Once a scale has no finite inverse, every tensor fails. The blame stays with the one that brought it so low.
     if (outcome->finite || opaque_bits(totals.scale) >= to_bits(0x1p-127))
       totals.blamed = !outcome->finite && index >= 0 && index < memory.tensor_count ? index : -1;
+    const std::int64_t vetoed = outcome->finite && outcome->vetoed ? 1 : 0;
     if (outcome->finite) {
       totals.skipping_since = -1;
+      totals.vetoed_steps += vetoed;
+      totals.vetoing_since = vetoed == 0 ? -1 : totals.vetoing_since < 0 ? step : totals.vetoing_since;
     } else {
       ++totals.skipped_steps;
       if (totals.skipping_since < 0) totals.skipping_since = step;
@@ -120,7 +124,7 @@ struct record_step {
       history.last_blamed = step;
     }
     const double norm = outcome->finite ? outcome->norm : 0;
-    append({step, 1, outcome->finite ? 0 : 1, totals.scale, totals.scale, norm, norm, totals.blamed});
+    append({step, 1, outcome->finite ? 0 : 1, totals.scale, totals.scale, norm, norm, totals.blamed, vetoed});
   }
 
  private:
@@ -187,6 +191,22 @@ struct record_sample {
     history.lost_share = is_sampled && !unscaled ? lost_share(counts, memory.tensors[index]) : 0;
     follow(history.losing_since, history.lost_share >= notable_loss);
     follow(history.zeros_since, is_sampled && counts.peak == 0);
+  }
+};
+
+/// The same for some tensors, whose counts travel with it: they may have changed since the last sample, and a captured
+/// graph must keep its own.
+template <class State>
+struct record_counted_sample {
+  static constexpr std::uint32_t most_tensors = 256;
+
+  record_sample<State> action;
+  std::uint32_t first;
+  std::uint64_t counts[most_tensors];
+
+  HALFAMP_DETAIL_INLINE void operator()(std::uint32_t index) const {
+    if (first + index < action.memory.tensor_count) action.memory.tensors[first + index].count = counts[index];
+    action(first + index);
   }
 };
 

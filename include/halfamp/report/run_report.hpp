@@ -9,7 +9,7 @@
 
 namespace halfamp {
 
-/// Steps in a row. A skipped step is one whose verdict was not finite.
+/// Steps in a row. A skipped step is one whose verdict was not finite. A vetoed one does not count as skipped.
 struct step_span {
   std::int64_t first_step = 0;
   std::int64_t steps = 0;
@@ -21,6 +21,7 @@ struct step_span {
   double max_norm = 0;
   /// The tensor that the last skipped step's verdict named, or -1.
   std::int64_t blamed = -1;
+  std::int64_t vetoed_steps = 0;
 };
 
 /// One tensor's troubles. A step that never came is -1.
@@ -48,7 +49,7 @@ struct tensor_report {
   dtype format = dtype::float32;
   std::size_t count = 0;
   tensor_history history = {};
-  /// Of the scaled gradients in the latest sample. Empty if there was none.
+  /// Of the scaled gradients in the latest sample. Empty if there was none, or the tensor was inactive.
   exponent_histogram histogram = {};
 };
 
@@ -82,6 +83,9 @@ struct run_totals {
   double sample_scale = 0;
   /// The latest sample followed the record of an `unscale`, so its scale is 1 and it cannot show what was lost to zero.
   bool sampled_unscaled = false;
+  /// The finite steps that a check's veto ruled out, and the first of them since the last step that was applied.
+  std::int64_t vetoed_steps = 0;
+  std::int64_t vetoing_since = -1;
 };
 
 struct run_report {

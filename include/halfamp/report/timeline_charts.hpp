@@ -26,7 +26,9 @@ class timeline_chart {
   }
 
   [[nodiscard]] std::string draw(std::string_view label) const {
-    return svg(width, height, label, grid() + svg_path("skipped", skipped_marks()) + svg_path("series", series()));
+    return svg(
+        width, height, label,
+        grid() + svg_path("vetoed", marks(true)) + svg_path("skipped", marks(false)) + svg_path("series", series()));
   }
 
  private:
@@ -55,16 +57,18 @@ class timeline_chart {
     return svg_path("grid", lines) + labels;
   }
 
-  /// A tick above the chart for each span with a skipped step, which grows with their share of the span.
-  [[nodiscard]] std::string skipped_marks() const {
-    std::string marks;
+  /// A tick above the chart for each span with a skipped step, which grows with their share of the span. That of the
+  /// vetoed steps lies behind it, and is taller by their share.
+  [[nodiscard]] std::string marks(bool of_vetoes) const {
+    std::string path;
     for (const step_span& span : spans_) {
       const double from = x_of(span.first_step), to = std::max(x_of(span.first_step + span.steps), from + 1.5);
-      if (span.skipped_steps == 0) continue;
-      const double share = static_cast<double>(span.skipped_steps) / static_cast<double>(span.steps);
-      marks += svg_box(from, (top - 6) * (1 - share), to, top - 3);
+      if ((of_vetoes ? span.vetoed_steps : span.skipped_steps) == 0) continue;
+      const std::int64_t marked = span.skipped_steps + (of_vetoes ? span.vetoed_steps : 0);
+      const double share = static_cast<double>(marked) / static_cast<double>(span.steps);
+      path += svg_box(from, (top - 6) * (1 - share), to, top - 3);
     }
-    return marks;
+    return path;
   }
 
   /// Each span is the box between its bounds, joined to the one before it.

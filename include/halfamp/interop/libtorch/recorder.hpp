@@ -117,7 +117,7 @@ class recorder {
                                        : tensor)
                      .cpu(),
                  0, false});
-    detail::count_list(detail::engine_of(exec_), on_host.list, &counts);
+    detail::count_list(detail::engine_of(exec_), on_host.list, &counts, 1);
     return on_host.list[0].count;
   }
 
