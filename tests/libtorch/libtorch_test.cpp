@@ -1,5 +1,6 @@
 // Every libtorch case that needs no nvcc, in one file because libtorch's headers take long to compile.
 #include "libtorch/guard_cases.hpp"
+#include "libtorch/optimizer_cases.hpp"
 #include "libtorch/recorder_cases.hpp"
 #include "libtorch/scaler_cases.hpp"
 

@@ -3,6 +3,7 @@
 
 #include <halfamp/interop/libtorch/checkpoint.hpp>
 #include <halfamp/interop/libtorch/ledger.hpp>
+#include <halfamp/interop/libtorch/scaled_stepping.hpp>
 #include <halfamp/interop/libtorch/unscaler.hpp>
 
 #include <ATen/ops/scalar_tensor.h>
@@ -14,12 +15,15 @@ namespace halfamp::detail::aten {
 struct step_findings {
   bool checked = false;
   bool finite = true;
+  bool vetoed = false;
+  /// The latest gradients were unscaled in place, and not just checked.
+  bool unscaled = false;
   /// Over the gradients as they were unscaled.
   double norm = 0;
   /// The owner of the first gradient that was not finite.
   at::Tensor culprit;
-  /// A verdict of `unscale_gradients` that was not finite. Nothing says which optimizers those gradients are for.
-  std::optional<verdict> ownerless_overflow;
+  /// A verdict of `unscale_gradients` that rules a step out. Nothing says which optimizers those gradients are for.
+  std::optional<verdict> ownerless_skip;
 };
 
 }  // namespace halfamp::detail::aten
@@ -27,8 +31,8 @@ struct step_findings {
 namespace halfamp::libtorch {
 
 struct scaler_options {
-  /// False leaves losses as they are and skips no step. `max_norm` and `divisor` still apply, and a norm that is not
-  /// finite clips the finite gradients to zero.
+  /// False leaves losses as they are and skips only vetoed steps. `max_norm` and `divisor` still apply, and a norm that
+  /// is not finite clips the finite gradients to zero, and is above any `skip_above_norm`.
   bool enabled = true;
   /// False uses libtorch's operations on every device, instead of halfamp's kernels where it has them.
   bool own_kernels = true;
@@ -40,17 +44,22 @@ struct scaler_options {
 /// of the program that includes this header; otherwise they go through libtorch's operations. The state is on the
 /// host, so `unscale` and `step` wait once for each device, and nothing else waits. It serves one thread at a time.
 ///
-/// Memory that several parameters' gradients share counts for each of them in a norm, and is unscaled once.
+/// Memory that several parameters' gradients share counts for each of them in a norm, and is unscaled once. The flag of
+/// `skip_if` lies in host memory, wherever the gradients do.
 class grad_scaler {
   using optimizer = torch::optim::Optimizer;
   using gradient = detail::aten::gradient;
+  using scaled_stepping = detail::aten::scaled_stepping;
 
  public:
   grad_scaler() : grad_scaler(scale_rule{}) {}
 
   /// Refuses a bad rule.
   explicit grad_scaler(const scale_rule& rule, const scaler_options& options = {})
-      : rule_(rule), state_(initial_state<float>(rule)), enabled_(options.enabled), unscaler_(options.own_kernels) {}
+      : rule_(rule),
+        state_(initial_state<float>(rule)),
+        enabled_(options.enabled),
+        unscaler_(options.own_kernels, options.enabled) {}
 
   /// The loss times the scale. A float16 or bfloat16 scalar becomes a float, as in Python.
   [[nodiscard]] at::Tensor scale(const at::Tensor& loss) {
@@ -92,7 +101,8 @@ class grad_scaler {
   /// These tensors themselves, such as the results of `torch::autograd::grad`. Refused: a tensor that requires a
   /// gradient, since it is a parameter, or part of a graph whose derivative would stay scaled.
   ///
-  /// Each counts in the norm as often as it is listed. If one is not finite, every `step` up to `update()` is skipped.
+  /// Each counts in the norm as often as it is listed. If one is not finite, or the verdict is vetoed, every `step`
+  /// up to `update()` is skipped.
   verdict unscale_gradients(at::TensorList tensors, const check_options& options = {}) {
     const std::vector<gradient> all = listed(tensors, false);
     for (const gradient& each : all)
@@ -101,13 +111,16 @@ class grad_scaler {
                      " requires a gradient itself: give parameters to unscale(), and unscale a result ",
                      "of create_graph where autograd sees it, as in gradient / scaler.scale()");
     const verdict result = unscale_once(all, options);
-    if (enabled_ && !result.finite) step_.ownerless_overflow = result;
+    if (!applies(result)) step_.ownerless_skip = result;
     return result;
   }
 
-  /// Unscales the gradients that are still scaled, clips all, and steps unless one is not finite, or was not in an
-  /// earlier `unscale` of this step. Returns whether it stepped. Refused: a second step of an optimizer before
-  /// `update()`, and a `divisor` after `unscale`.
+  /// Unscales the gradients that are still scaled, clips all, and steps unless the verdict is vetoed or not finite, or
+  /// was so in an earlier `unscale` of this step. Returns whether it stepped. Refused: a second step of an optimizer
+  /// before `update()`, and a `divisor` after `unscale`.
+  ///
+  /// `libtorch::adamw` and `sgd` unscale and clip as they step. Unless an `unscale` came first, or another optimizer
+  /// steps with them, their gradients are only read, and may be float16.
   bool step(optimizer& one, const check_options& options = {}) { return step({&one}, options); }
 
   /// With one norm over all of them. Either all step or none does.
@@ -115,28 +128,35 @@ class grad_scaler {
     detail::validate(options);
     const std::vector<at::Tensor> parameters = parameters_of(optimizers);
     const std::vector<gradient> all = listed(parameters, true);
-    if (enabled_) {
-      std::unordered_set<const optimizer*> stepping(optimizers.begin(), optimizers.end());
-      stepped_.reserve(stepped_.size() + stepping.size());  // so that nothing fails once gradients have changed
-      const verdict result = unscale_the_rest(all, options, false);
-      const verdict* earlier = result.finite ? earlier_overflow(parameters) : nullptr;
-      last_ = earlier != nullptr ? *earlier : result;
-      stepped_.merge(stepping);
-    } else {
-      const bool has_work = options.max_norm || options.divisor != 1;
-      last_ = has_work ? clip_only(all, options) : verdict{};
-    }
-    const bool applies = last_.finite || !enabled_;
-    if (applies)
+    std::unordered_set<const optimizer*> stepping;
+    if (enabled_) stepping.insert(optimizers.begin(), optimizers.end());
+    stepped_.reserve(stepped_.size() + stepping.size());  // so that nothing fails once gradients have changed
+    const std::vector<scaled_stepping*> fused = fused_among(optimizers);
+    const auto is_scaled = [&](const gradient& each) { return !enabled_ || ledger_.finding(each) == nullptr; };
+    const bool only_checks =
+        !fused.empty() && fused.size() == optimizers.size() && std::all_of(all.begin(), all.end(), is_scaled);
+
+    const verdict result = !enabled_ && !has_work(options) ? verdict{}
+                           : only_checks                   ? unscaler_.check(all, scale(), options)
+                           : enabled_                      ? unscale_the_rest(all, options, false)
+                                                           : clip_only(all, options);
+    const verdict* earlier = applies(result) ? earlier_skip(parameters) : nullptr;
+    const verdict outcome = earlier != nullptr ? *earlier : result;
+    if (only_checks && applies(outcome))
+      for (scaled_stepping* each : fused) each->step_scaled(result.factor);
+    if (only_checks && enabled_) count(all, result, false);
+    last_ = outcome;
+    stepped_.merge(stepping);
+    if (!only_checks && applies(outcome))
       for (optimizer* each : optimizers) each->step();
-    if (enabled_) ledger_.record(all, last_, true);
-    return applies;
+    if (enabled_ ? !only_checks : earlier_skip(parameters) != nullptr) ledger_.record(all, outcome, true);
+    return applies(outcome);
   }
 
   /// Ends the step: backs off once if any verdict in it was not finite, and otherwise counts towards growth.
   /// Refused if nothing was unscaled or stepped.
   void update() {
-    if (!enabled_) return;
+    if (!enabled_) return abandon_step();
     if (!step_.checked)
       detail::fail("update() follows no step() or unscale(): call it once, after all of a step's calls");
     state_ = next_scale(state_, !step_.finite, rule_);
@@ -145,7 +165,7 @@ class grad_scaler {
 
   /// Ends the step with a scale of the caller's choice, which must lie between the rule's floor and ceiling.
   void update(double new_scale) {
-    if (!enabled_) return;
+    if (!enabled_) return abandon_step();
     scale_state<float> next = state_;
     next.scale = detail::convert<float>(new_scale);
     if (step_.checked) {
@@ -213,6 +233,24 @@ class grad_scaler {
     return options;
   }
 
+  static bool clips_or_vetoes(const check_options& options) {
+    return options.max_norm || options.skip_above_norm || options.skip_if != nullptr;
+  }
+
+  static bool has_work(const check_options& options) { return clips_or_vetoes(options) || options.divisor != 1; }
+
+  [[nodiscard]] bool applies(const verdict& decided) const {
+    return enabled_ ? detail::applies(&decided) : !decided.vetoed;
+  }
+
+  /// Also has each refuse what it cannot step, while the gradients are as they were.
+  static std::vector<scaled_stepping*> fused_among(c10::ArrayRef<optimizer*> optimizers) {
+    std::vector<scaled_stepping*> fused;
+    for (optimizer* each : optimizers)
+      if (auto* found = dynamic_cast<scaled_stepping*>(each)) fused.emplace_back(found)->require_steppable();
+    return fused;
+  }
+
   static std::vector<gradient> listed(at::TensorList tensors, bool are_parameters) {
     std::vector<gradient> found;
     for (std::size_t position = 0; position < tensors.size(); ++position) {
@@ -237,19 +275,24 @@ class grad_scaler {
     return parameters;
   }
 
-  [[nodiscard]] const verdict* earlier_overflow(const std::vector<at::Tensor>& parameters) const {
+  [[nodiscard]] const verdict* earlier_skip(const std::vector<at::Tensor>& parameters) const {
     for (const at::Tensor& parameter : parameters)
-      if (const verdict* found = ledger_.overflow_of(parameter)) return found;
-    return step_.ownerless_overflow ? &*step_.ownerless_overflow : nullptr;
+      if (const verdict* found = ledger_.skip_for(parameter)) return found;
+    return step_.ownerless_skip ? &*step_.ownerless_skip : nullptr;
   }
 
   verdict clip_only(const std::vector<gradient>& all, const check_options& options) {
-    return unscaler_.run(all, 1, with_float16(options), enabled_);
+    return unscaler_.unscale(all, 1, with_float16(options));
   }
 
   verdict unscale_once(const std::vector<gradient>& all, const check_options& options) {
     detail::validate(options);
-    if (!enabled_) return last_ = clip_only(all, options);
+    if (!enabled_) {
+      ledger_.reserve(all.size());
+      last_ = clip_only(all, options);
+      if (last_.vetoed) ledger_.record(all, last_, false);
+      return last_;
+    }
     if (options.staging) return unscale_all(all, options);
     for (const gradient& each : all)
       if (ledger_.finding(each) != nullptr && (!each.has_parameter || ledger_.has(each)))
@@ -260,12 +303,12 @@ class grad_scaler {
 
   verdict unscale_the_rest(const std::vector<gradient>& all, const check_options& options, bool needs_norm) {
     std::vector<gradient> scaled;
-    std::optional<verdict> earlier;  // the first that is not finite, if any is
+    std::optional<verdict> earlier;  // the first that rules the step out, if any does
     for (const gradient& each : all) {
       const verdict* found = ledger_.finding(each);
       if (found == nullptr) {
         scaled.push_back(each);
-      } else if (!earlier || (earlier->finite && !found->finite)) {
+      } else if (!earlier || (applies(*earlier) && !applies(*found))) {
         earlier = *found;
       }
     }
@@ -278,23 +321,35 @@ class grad_scaler {
       const verdict rest = unscale_all(scaled, {.allow_float16 = options.allow_float16});
       if (!rest.finite) return conclude(all, rest);
     }
-    const bool repeats = !earlier->finite || (scaled.empty() && !options.max_norm && !needs_norm);
+    const bool repeats = !applies(*earlier) || (scaled.empty() && !clips_or_vetoes(options) && !needs_norm);
     return conclude(all, repeats ? *earlier : clip_only(all, options));
   }
 
   verdict unscale_all(const std::vector<gradient>& all, const check_options& options) {
     ledger_.reserve(all.size());
-    const verdict result = unscaler_.run(all, detail::convert<double>(state_.scale), options);
-    step_.norm = std::hypot(step_.norm, result.norm);
+    const verdict result = unscaler_.unscale(all, state_.scale, options);
+    count(all, result, true);
     return conclude(all, result);
+  }
+
+  /// Follows the one pass that reads these gradients while they are scaled.
+  void count(const std::vector<gradient>& all, const verdict& result, bool unscaled) {
+    step_.norm = std::hypot(step_.norm, result.norm);
+    step_.unscaled = unscaled;
+    note(all, result);
+  }
+
+  void note(const std::vector<gradient>& all, const verdict& result) {
+    step_.checked = true;
+    if (result.vetoed) step_.vetoed = true;
+    if (!result.finite && std::exchange(step_.finite, false))
+      for (const gradient& each : all)
+        if (std::cmp_equal(each.position, result.first_nonfinite)) step_.culprit = each.owner;
   }
 
   verdict conclude(const std::vector<gradient>& all, const verdict& result) {
     ledger_.record(all, result, false);
-    step_.checked = true;
-    if (!result.finite && std::exchange(step_.finite, false))
-      for (const gradient& each : all)
-        if (std::cmp_equal(each.position, result.first_nonfinite)) step_.culprit = each.owner;
+    note(all, result);
     return last_ = result;
   }
 

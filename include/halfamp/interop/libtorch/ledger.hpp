@@ -1,10 +1,8 @@
 // Remembers which gradients a step has unscaled, so that none is unscaled twice or applied while it is scaled.
 #pragma once
 
-#include <halfamp/interop/libtorch/batch.hpp>
+#include <halfamp/interop/libtorch/stamp.hpp>
 #include <halfamp/scaling/verdict.hpp>
-
-#include <c10/core/GradMode.h>
 
 #include <atomic>
 #include <optional>
@@ -21,7 +19,7 @@ class ledger {
     if (const auto known = by_owner_.find(given.owner.unsafeGetTensorImpl()); known != by_owner_.end())
       return finding(given, known->second);
 
-    const stamp now{given};
+    const stamp now{given.tensor()};
     const auto alias = overlapping(now);
     if (alias == spans_.end()) return nullptr;
     const verdict* found = finding(given, by_owner_.at(alias->second.owner));
@@ -34,9 +32,9 @@ class ledger {
   /// Whether it was in a call itself, and does not just share memory with a gradient that was.
   [[nodiscard]] bool has(const gradient& given) const { return by_owner_.contains(given.owner.unsafeGetTensorImpl()); }
 
-  /// A verdict on this parameter that was not finite and that no step has answered, or null. It stands whatever has
-  /// become of the gradient since.
-  [[nodiscard]] const verdict* overflow_of(const at::Tensor& parameter) const {
+  /// A verdict on this parameter that was vetoed or not finite and that no step has answered, or null. It stands
+  /// whatever has become of the gradient since.
+  [[nodiscard]] const verdict* skip_for(const at::Tensor& parameter) const {
     const auto known = by_owner_.find(parameter.unsafeGetTensorImpl());
     return known != by_owner_.end() && known->second.awaits_skip() ? &known->second.found : nullptr;
   }
@@ -52,7 +50,7 @@ class ledger {
   void record(std::span<const gradient> all, const verdict& found, bool stepped) {
     if (!stepped) catch_up();
     for (const gradient& given : all) {
-      const stamp now{given};
+      const stamp now{given.tensor()};
       const c10::TensorImpl* owner = given.owner.unsafeGetTensorImpl();
       const auto known = by_owner_.find(owner);
       entry& kept = known != by_owner_.end() ? known->second : insert(by_owner_, spare_entries_, owner);
@@ -75,35 +73,6 @@ class ledger {
   }
 
  private:
-  using weak_storage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-  using storage_place = std::pair<const c10::StorageImpl*, std::int64_t>;
-
-  /// Changes whenever the gradient is replaced or written. It keeps none of the gradient's memory alive.
-  struct stamp {
-    stamp() = default;
-
-    explicit stamp(const gradient& given) {
-      if (!given.tensor().defined()) return;
-      const c10::NoGradGuard no_grad;
-      const at::Tensor values = values_of(given.tensor());
-      if (!values.has_storage() || values.numel() == 0) return;
-      storage = values.storage().getWeakStorageImpl();
-      offset = values.storage_offset() * values.element_size();
-      bytes = (values.is_non_overlapping_and_dense() ? values.numel() : 1) * values.element_size();
-      version = given.tensor().is_inference() ? 0 : given.tensor()._version();
-    }
-
-    [[nodiscard]] storage_place begin() const { return {storage ? storage->_unsafe_get_target() : nullptr, offset}; }
-    [[nodiscard]] storage_place end() const { return {begin().first, offset + bytes}; }
-    bool operator==(const stamp& other) const { return begin() == other.begin() && version == other.version; }
-
-    std::optional<weak_storage> storage;
-    std::int64_t offset = 0;
-    /// A tensor with gaps stands for its first element alone, since others may lie in the gaps.
-    std::int64_t bytes = 0;
-    std::int64_t version = 0;
-  };
-
   struct entry {
     gradient subject;
     stamp seen;
@@ -112,10 +81,9 @@ class ledger {
     std::uint64_t passes;
     bool stepped;
 
-    [[nodiscard]] bool awaits_skip() const { return !stepped && !found.finite; }
+    [[nodiscard]] bool awaits_skip() const { return !stepped && !applies(&found); }
   };
 
-  /// Its stamp keeps the storage's address from being given to a new storage.
   struct span {
     stamp extent;
     const c10::TensorImpl* owner;
@@ -142,7 +110,7 @@ class ledger {
 
   [[nodiscard]] const verdict* finding(const gradient& given, const entry& was) const {
     const bool after_backward = was.passes != passes();
-    if ((!was.stepped && !after_backward) || stamp{was.subject} == was.seen) return &was.found;
+    if ((!was.stepped && !after_backward) || stamp{was.subject.tensor()} == was.seen) return &was.found;
     if (!was.stepped)
       fail(given.describe(), " was unscaled, and a later backward pass may have added a scaled gradient to it: run ",
            "every backward pass before unscale(), and call update() after each step");
@@ -156,9 +124,9 @@ class ledger {
   void catch_up() {
     for (auto& [owner, was] : by_owner_) {
       if (was.passes != passes()) {
-        if (stamp{was.subject} == was.seen) was.passes = passes();
+        if (stamp{was.subject.tensor()} == was.seen) was.passes = passes();
       } else if (!was.stepped) {
-        was.seen = stamp{was.subject};
+        was.seen = stamp{was.subject.tensor()};
       }
     }
   }

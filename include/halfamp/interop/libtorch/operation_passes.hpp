@@ -12,31 +12,31 @@ namespace halfamp::detail::aten {
 class operation_passes final : public device_passes {
  public:
   /// A tensor's norm in double nearly always settles it. One that it leaves in doubt is measured on the host.
-  summary measure(const batch& tensors, double factor, bool also_multiply) override {
+  summary measure(const batch& tensors, const detail::measure& how, bool also_multiply) override {
     summary total;
     for (const auto& [format, group] : by_format(tensors)) {
       const at::Tensor norms = at::stack(at::_foreach_norm(group.tensors, 2, c10::kDouble)).cpu();
       for (std::size_t i = 0; i < group.tensors.size(); ++i) {
         const double norm = norms.const_data_ptr<double>()[i];
-        if (is_safe(norm, factor, format)) {
+        if (is_safe(norm, how.factor, format)) {
           total.medium = add(total.medium, mul(norm, norm));
         } else if (format != dtype::float64 && !is_finite(norm)) {
           total.see_nonfinite(group.indices[i]);
           total.see_peak(opaque_bits(norm) << 1 >> 1);
         } else {
-          summary exact = measure_on_host(group.tensors[i], factor);
+          summary exact = measure_on_host(group.tensors[i], how);
           if (!exact.finite()) exact.first_nonfinite = group.indices[i];
           total.merge(exact);
         }
       }
     }
-    if (also_multiply) multiply(tensors, factor);
+    if (also_multiply) multiply(tensors, {how.factor});
     return total;
   }
 
-  void multiply(const batch& tensors, double factor) override {
+  void multiply(const batch& tensors, const detail::multiply& how) override {
     // libtorch rounds the factor to a float, so one beyond a float's range is applied in two parts.
-    const double first = multiplier{factor}.power();
+    const double factor = how.factor(1.0), first = how.factor.power();
     for (const auto& [format, group] : by_format(tensors)) {
       const bool splits = first != 1 && format != dtype::float64;
       if (splits) at::_foreach_mul_(group.tensors, first);
@@ -63,15 +63,15 @@ class operation_passes final : public device_passes {
   }
 
   /// Whether no square has overflowed or vanished, and no element can overflow when it is multiplied.
-  static bool is_safe(double norm, double factor, dtype format) {
+  static bool is_safe(double norm, const multiplier& factor, dtype format) {
     if (format == dtype::float64 && !is_within(norm, 0x1p-400, 0x1p400)) return false;
-    return is_within(mul(norm, factor), 0, format == dtype::float16 ? 0x1p15 : 0x1p127);
+    return is_within(factor(norm), 0, format == dtype::float16 ? 0x1p15 : 0x1p127);
   }
 
-  summary measure_on_host(const at::Tensor& tensor, double factor) {
+  summary measure_on_host(const at::Tensor& tensor, const detail::measure& how) {
     batch copy{c10::kCPU};
     copy.add({tensor.cpu(), 0, false});
-    return host_.measure(copy, factor, false);
+    return host_.measure(copy, how, false);
   }
 
   cpu_passes host_;

@@ -32,14 +32,18 @@ class recorder {
     const detail::aten::step_findings& found = detail::access::inside(scaler);
     if (scaler.is_enabled() && !found.checked)
       detail::fail("record() follows no step() or unscale() in this step: call it before update()");
-    const verdict outcome{found.finite, scaler.is_enabled() ? found.norm : scaler.last_verdict().norm,
-                          index_of(found.culprit)};
+    const verdict& last = scaler.last_verdict();
+    const verdict outcome{.finite = found.finite,
+                          .norm = scaler.is_enabled() ? found.norm : last.norm,
+                          .first_nonfinite = index_of(found.culprit),
+                          .factor = found.unscaled ? 1 : 1.0 / scaler.scale(),
+                          .vetoed = scaler.is_enabled() ? found.finite && found.vetoed : last.vetoed};
     const scale_rule rule = scaler.is_enabled() ? scaler.rule() : scale_rule::fixed(1);
     detail::engine_of(exec_).once(detail::record_step<host_state, const verdict*>{memory(), state_of(scaler), &outcome,
                                                                                   detail::limits_of<float>(rule)});
   }
 
-  /// Takes a histogram of each gradient that there is, and of a sparse one's stored values. After `unscale` or `step`
+  /// Takes a histogram of each gradient that there is, and of a sparse one's stored values. Once they are unscaled
   /// they are shown at scale 1, and are not searched for values lost to zero.
   void sample(const grad_scaler& scaler) {
     std::vector<detail::watched_tensor> watched = watched_;
@@ -51,7 +55,7 @@ class recorder {
     }
     watched_ = std::move(watched);
     counts_ = std::move(counts);
-    const bool unscaled = detail::access::inside(scaler).checked && scaler.scale() != 1;
+    const bool unscaled = detail::access::inside(scaler).unscaled && scaler.scale() != 1;
     const detail::recorder_memory all = memory();
     detail::engine_of(exec_).each(all.tensor_count + 1,
                                   detail::record_sample<host_state>{all, state_of(scaler), unscaled});

@@ -1,4 +1,4 @@
-// Unscales and clips libtorch's gradients by one norm, on however many devices they lie.
+// Checks, unscales and clips libtorch's gradients by one norm, on however many devices they lie.
 #pragma once
 
 #include <halfamp/interop/libtorch/operation_passes.hpp>
@@ -13,28 +13,25 @@ namespace halfamp::detail::aten {
 
 class unscaler {
  public:
-  explicit unscaler(bool own_kernels) : own_kernels_(own_kernels) {}
+  /// `skips` says that gradients are thrown away if one is not finite. If they are not, the rest are clipped to zero,
+  /// and a veto covers such a step too.
+  unscaler(bool own_kernels, bool skips) : own_kernels_(own_kernels), skips_(skips) {}
 
-  /// Refuses before it changes a value. `first_nonfinite` is a gradient's position.
-  /// `skips` says that gradients are thrown away if one is not finite. If they are not, the rest are clipped to zero.
-  verdict run(std::span<const gradient> all, double scale, const check_options& options, bool skips = true) {
+  /// As `loss_scaler::check`. `first_nonfinite` is a gradient's position.
+  verdict check(std::span<const gradient> all, float scale, const check_options& options) {
     const c10::NoGradGuard no_grad;
-    const std::vector<batch> batches = gather(all, options);
-    const double inverse = inverse_of(scale, options.divisor), max_norm = clip_limit(options);
-    const bool clips = to_bits(max_norm) != 0;
+    return judge(gather(all, true), scale, options, false);
+  }
 
-    summary total;
-    for (const batch& tensors : batches) {
-      summary part = passes_for(tensors.device).measure(tensors, inverse, !clips && !is_one(inverse));
-      if (!part.finite()) part.first_nonfinite = static_cast<std::uint32_t>(tensors.position(part.first_nonfinite));
-      total.merge(part);
-    }
-
-    verdict result = decide(total, inverse, max_norm);
-    if (clips && !skips && !result.finite) result.factor = 0;
+  /// As `loss_scaler::unscale`, and the same. Refuses before it changes a value.
+  verdict unscale(std::span<const gradient> all, float scale, const check_options& options) {
+    const c10::NoGradGuard no_grad;
+    const std::vector<batch> batches = gather(all, options.allow_float16);
+    verdict result = judge(batches, scale, options, true);
     if (is_one(result.factor)) return result;
+    const detail::multiply how = on_host(make_multiply{&result});
     for (const batch& tensors : batches) {
-      if (clips) passes_for(tensors.device).multiply(tensors, result.factor);
+      if (clips(options)) passes_for(tensors.device).multiply(tensors, how);
       tensors.commit();
     }
     result.factor = 1;
@@ -43,18 +40,40 @@ class unscaler {
 
  private:
   static bool is_one(double factor) { return to_bits(factor) == to_bits(1.0); }
+  static bool clips(const check_options& options) { return to_bits(clip_limit(options)) != 0; }
 
-  static double inverse_of(double scale, double divisor) {
-    const default_float_mode mode;
-    return detail::div(1.0, mul(opaque(scale), divisor));
+  /// Runs a part of a loss scaler in the floating-point mode that it needs.
+  template <class Make>
+  std::invoke_result_t<Make> on_host(const Make& make) const {
+    std::invoke_result_t<Make> made{};
+    engine_of(host_).once([&] { made = make(); });
+    return made;
   }
 
-  static verdict decide(const summary& total, double inverse, double max_norm) {
-    const default_float_mode mode;
-    return verdict_on(total, 0, inverse, max_norm);
+  /// Without clipping, `in_place` also multiplies.
+  verdict judge(const std::vector<batch>& batches, float scale, const check_options& options, bool in_place) {
+    scaler_memory<float> memory{{scale}};
+    const inverse_scale<float> inverse{&memory, options.divisor};
+    const detail::measure how = on_host(make_unscaling<float, detail::measure>{inverse, in_place});
+    const bool multiplies = in_place && !clips(options) && !is_one(on_host(inverse));
+
+    summary total;
+    for (const batch& tensors : batches) {
+      summary part = passes_for(tensors.device).measure(tensors, how, multiplies);
+      if (!part.finite()) part.first_nonfinite = static_cast<std::uint32_t>(tensors.position(part.first_nonfinite));
+      total.merge(part);
+    }
+
+    verdict result;
+    engine_of(host_).once([&] { write_verdict<float>{inverse, check_limits{options}, &result, false}(total); });
+    if (!skips_ && !result.finite) {
+      if (clips(options)) result.factor = 0;
+      result.vetoed = options.skip_above_norm || check_limits{options}.is_flagged();
+    }
+    return result;
   }
 
-  static std::vector<batch> gather(std::span<const gradient> all, const check_options& options) {
+  static std::vector<batch> gather(std::span<const gradient> all, bool allows_float16) {
     std::vector<batch> batches;
     std::unordered_set<const c10::TensorImpl*> parameters;
     for (const gradient& next : all) {
@@ -62,9 +81,10 @@ class unscaler {
       // Autograd gives some zero gradients no memory.
       if (tensor.numel() == 0 || tensor._is_zerotensor()) continue;
       if (next.has_parameter && !parameters.insert(next.owner.unsafeGetTensorImpl()).second) continue;
-      if (format_of(tensor.scalar_type()) == dtype::float16 && !options.allow_float16)
+      if (format_of(tensor.scalar_type()) == dtype::float16 && !allows_float16)
         fail(next.describe(), " is float16, and would lose its small values to zero if unscaled: keep parameters in ",
-             "float under an autocast_guard, or pass {.allow_float16 = true}");
+             "float under an autocast_guard, leave the unscaling to a step of libtorch::adamw or sgd, or pass ",
+             "{.allow_float16 = true}");
       if (tensor.is_mkldnn()) fail(next.describe(), " has oneDNN's opaque layout: convert it with to_dense()");
       const auto found =
           std::find_if(batches.begin(), batches.end(), [&](const batch& on) { return on.device == tensor.device(); });
@@ -88,7 +108,8 @@ class unscaler {
     return *chosen;
   }
 
-  bool own_kernels_;
+  bool own_kernels_, skips_;
+  cpu_executor host_{1};
   std::unordered_map<c10::Device, std::unique_ptr<device_passes>> passes_;
 };
 

@@ -1,0 +1,286 @@
+// One of libtorch's optimizers with its step replaced by halfamp's.
+#pragma once
+
+#include <halfamp/interop/libtorch/parameter_state.hpp>
+#include <halfamp/interop/libtorch/scaled_stepping.hpp>
+#include <halfamp/interop/libtorch/stepper.hpp>
+
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/optim/serialize.h>
+
+namespace halfamp::detail::aten {
+
+/// `Kind` ties libtorch's types to halfamp's: see adamw.hpp. The groups and `state()` are all that lasts between steps,
+/// so the caller may change either as with libtorch's own optimizer.
+template <class Kind>
+class optimizer : public Kind::optimizer, public scaled_stepping {
+  using base = typename Kind::optimizer;
+  using torch_options = typename Kind::torch_options;
+  using own_options = typename Kind::own_options;
+  using own_state = with_master<typename Kind::state>;
+  using rule_type = decltype(rule_in<own_options>::rule_of(own_options{}));
+
+ public:
+  /// Refuses bad options.
+  explicit optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups, torch_options initial = {})
+      : base(groups, std::move(initial)) {
+    (void)options_of(*this);
+  }
+
+  explicit optimizer(std::vector<at::Tensor> tensors, torch_options initial = {})
+      : optimizer({torch::optim::OptimizerParamGroup{std::move(tensors)}}, std::move(initial)) {}
+
+  /// Updates each parameter that has a gradient, in one pass with no check, and returns the closure's loss. A refusal
+  /// changes nothing. It is final since a `grad_scaler` steps without calling it.
+  at::Tensor step(typename base::LossClosure closure = nullptr) final {
+    at::Tensor loss;
+    if (closure) {
+      const c10::AutoGradMode with_grad{true};
+      loss = closure();
+    }
+    step_scaled(1);
+    return loss;
+  }
+
+  /// Replaces all state. Refuses a checkpoint of other sizes or with bad options, and has then changed nothing.
+  void load(torch::serialize::InputArchive& archive) override {
+    (void)options_of(*this);
+    // libtorch loses the state of a parameter that is listed twice, so each place gets a tensor of its own.
+    base loaded{std::vector<torch::optim::OptimizerParamGroup>{}, torch_options{0}};
+    for (const auto& group : this->param_groups())
+      for (at::Tensor& place : loaded.param_groups().emplace_back(group).params()) place = at::empty({0});
+    torch::optim::serialize<own_state, torch_options>(archive, loaded);
+    (void)options_of(loaded);
+
+    std::remove_reference_t<decltype(this->state())> states;
+    for_each_listed([&](const listed& each) {
+      auto& saved = loaded.state()[loaded.param_groups()[each.group].params()[each.place].unsafeGetTensorImpl()];
+      if (!saved) return;
+      require_fitting(static_cast<own_state&>(*saved), each);
+      states[each.key()] = std::move(saved);
+    });
+    this->state().swap(states);
+    for (std::size_t i = 0; i < loaded.param_groups().size(); ++i)
+      static_cast<torch_options&>(this->param_groups()[i].options()) =
+          static_cast<const torch_options&>(loaded.param_groups()[i].options());
+  }
+
+  /// Follows a write to 16-bit weights that libtorch keeps no count of, as through `data()`. The next step takes the
+  /// weights wherever their master copy no longer rounds to them.
+  void sync_master() {
+    for (auto& [key, any] : this->state())
+      if (auto* own = dynamic_cast<own_state*>(any.get())) own->written = {};
+  }
+
+ private:
+  /// A parameter in a group.
+  struct listed {
+    const at::Tensor& parameter;
+    std::size_t group, place;
+    /// Among all parameters, group after group.
+    std::size_t position;
+
+    [[nodiscard]] void* key() const { return parameter.unsafeGetTensorImpl(); }
+
+    [[nodiscard]] std::string describe() const {
+      return concat("parameter ", position, " (", parameter.toString(), c10::str(parameter.sizes()), ')');
+    }
+  };
+
+  /// A parameter in a step.
+  struct member {
+    at::Tensor parameter;
+    /// The parameter, or a dense copy of one that has gaps.
+    at::Tensor weights;
+    /// What the state will be once the step is taken. Null if there is nothing to keep.
+    std::unique_ptr<own_state> next;
+  };
+
+  struct device_work {
+    batch gradients;
+    std::vector<stepped_tensor> tensors = {};
+  };
+
+  void require_steppable() const final {
+    (void)options_of(*this);
+    (void)steppable();
+  }
+
+  void step_scaled(double factor) final {
+    const c10::NoGradGuard no_grad;
+    const std::vector<own_options> groups = options_of(*this);
+    const std::vector<listed> active = steppable();
+    // New states get their places in the map beforehand, so that keeping them cannot fail.
+    const auto tidy = c10::make_scope_exit([&] {
+      for (const listed& each : active)
+        if (const auto found = this->state().find(each.key()); found != this->state().end() && !found->second)
+          this->state().erase(found);
+    });
+
+    std::vector<member> members;
+    std::unordered_map<c10::Device, device_work> work;
+    for (const listed& each : active) {
+      const c10::Device device = each.parameter.device();
+      device_work& on = work.try_emplace(device, device_work{batch{device}}).first->second;
+      members.push_back(enlist(each, groups[each.group], on));
+    }
+    for (const auto& [device, on] : work) stepper_for(device).prepare(groups, on.tensors);
+    for (const auto& [device, on] : work) steppers_.at(device)->step(factor);
+
+    for (member& each : members) tell_autograd(each);
+    for (member& each : members) keep_state(each);  // views of one buffer share a version
+  }
+
+  template <class Use>
+  void for_each_listed(const Use& use) const {
+    std::size_t position = 0;
+    for (std::size_t group = 0; group < this->param_groups().size(); ++group) {
+      const std::vector<at::Tensor>& tensors = this->param_groups()[group].params();
+      for (std::size_t place = 0; place < tensors.size(); ++place, ++position)
+        if (tensors[place].defined()) use(listed{tensors[place], group, place, position});
+    }
+  }
+
+  static std::vector<own_options> options_of(const base& owner) {
+    std::vector<own_options> groups;
+    for (const auto& group : owner.param_groups()) {
+      const auto* given = group.has_options() ? dynamic_cast<const torch_options*>(&group.options()) : nullptr;
+      if (given == nullptr)
+        fail("group ", groups.size(), " has no options of this optimizer: give it ", Kind::options_name);
+      const own_options& options = groups.emplace_back(Kind::options_of(*given));
+      validate_rule(rule_in<own_options>::rule_of(options));
+      require_rate("lr", options.lr);
+      require_rate("weight_decay", options.weight_decay);
+    }
+    return groups;
+  }
+
+  /// The parameters that have a gradient, each once.
+  [[nodiscard]] std::vector<listed> steppable() const {
+    std::vector<listed> active;
+    std::unordered_map<void*, std::size_t> group_by_key;
+    for_each_listed([&](const listed& each) {
+      if (!each.parameter.grad().defined() || each.parameter.numel() == 0) return;
+      const auto [first, is_new] = group_by_key.try_emplace(each.key(), each.group);
+      if (first->second != each.group)
+        fail(each.describe(), " is in groups ", first->second, " and ", each.group, ": put it in one");
+      if (!is_new) return;
+      require_supported(each);
+      own_state present = state_of(each);
+      require_fitting(present, each);
+      active.push_back(each);
+    });
+    return active;
+  }
+
+  static void require_supported(const listed& each) {
+    const at::Tensor &parameter = each.parameter, &gradient = parameter.grad();
+    const c10::ScalarType type = parameter.scalar_type();
+    if (type != c10::kFloat && type != c10::kHalf && type != c10::kBFloat16)
+      fail(each.describe(), " has the type ", c10::toString(type), ": give float, float16 or bfloat16, or use ",
+           Kind::torch_name);
+    if (parameter.layout() != c10::kStrided || gradient.layout() != c10::kStrided)
+      fail(each.describe(), " is ", c10::str(parameter.layout()), " and its gradient ", c10::str(gradient.layout()),
+           ": a sparse or opaque tensor cannot be stepped, so convert it with to_dense(), or use torch::optim::SGD");
+    if (parameter.is_cuda() && Kind::make_for_cuda.load() == nullptr)
+      fail(each.describe(), " is on ", parameter.device().str(), ", but this program has no CUDA kernels for it: add ",
+           "a .cu file with the line #include <halfamp/interop/libtorch.hpp>, and compile it with nvcc");
+    if (!parameter.is_cpu() && !parameter.is_cuda())
+      fail(each.describe(), " is on ", parameter.device().str(), ": move it to the CPU or CUDA, or use ",
+           Kind::torch_name);
+    if (gradient.scalar_type() != type || gradient.device() != parameter.device() ||
+        gradient.sizes() != parameter.sizes())
+      fail(each.describe(), " on ", parameter.device().str(), " has the gradient ", gradient.toString(),
+           c10::str(gradient.sizes()), " on ", gradient.device().str(), ": give both one type, size and device");
+    if (at::has_internal_overlap(parameter) == at::MemOverlap::Yes)
+      fail(each.describe(), " is expanded, so its elements share memory: clone() it");
+  }
+
+  static void require_fitting(own_state& kept, const listed& each) {
+    const auto moments = Kind::moments_of(kept);
+    for (std::size_t i = 0; i < moments.size(); ++i)
+      if (moments[i]->defined() && moments[i]->sizes() != each.parameter.sizes())
+        fail("the ", rule_type::moments[i], " of ", each.describe(), " has the sizes ", c10::str(moments[i]->sizes()),
+             ": give state of the parameter's sizes, and load a model before its optimizer");
+    if (const std::int64_t steps = Kind::steps_of(kept).least; steps < 0 || steps >> 62 != 0)
+      fail(each.describe(), " has taken ", steps, " steps: give a count from 0 to below 2^62");
+  }
+
+  /// A copy that shares the tensors.
+  [[nodiscard]] own_state state_of(const listed& each) const {
+    const auto found = this->state().find(each.key());
+    if (found == this->state().end() || !found->second) return {};
+    if (const auto* own = dynamic_cast<const own_state*>(found->second.get())) return *own;
+    if (const auto* plain = dynamic_cast<const typename Kind::state*>(found->second.get())) return own_state{*plain};
+    fail(each.describe(), " has the state of another optimizer than ", Kind::torch_name, ": erase it from state()");
+  }
+
+  member enlist(const listed& each, const own_options& group, device_work& on) {
+    const at::Tensor& parameter = each.parameter;
+    const at::Tensor weights = parameter.is_non_overlapping_and_dense() ? parameter : parameter.contiguous();
+    const c10::ScalarType type = weights.scalar_type();
+    on.gradients.add({laid_beside(weights, parameter.grad(), type), each.position, false});
+
+    auto next = std::make_unique<own_state>(state_of(each));
+    const auto moments = static_cast<std::size_t>(moments_needed_by(rule_in<own_options>::rule_of(group)));
+    const step_range steps = moments != 0 ? Kind::steps_of(*next) : step_range{};
+    Kind::count_step(*next);
+    tensor_options options{.keep_contents = true, .group = each.group};
+    for (std::size_t i = 0; i < moments; ++i) {
+      at::Tensor& moment = *Kind::moments_of(*next)[i];
+      moment =
+          moment.defined() ? laid_beside(weights, moment, c10::kFloat) : empty_beside(weights, c10::kFloat).zero_();
+      options.moments[i] = moment.data_ptr<float>();
+    }
+
+    at::Tensor& master = next->master;
+    const bool keeps_master = type != c10::kFloat && master.defined() && master.sizes() == weights.sizes();
+    master = type == c10::kFloat ? at::Tensor{} : laid_beside(weights, keeps_master ? master : weights, c10::kFloat);
+    if (master.defined()) options.master = master.data_ptr<float>();
+    const bool needs_sync = keeps_master && (parameter.is_inference() || stamp{parameter} != next->written);
+
+    on.tensors.push_back({each.key(), each.position, weights.data_ptr(),
+                          on.gradients.dense(on.tensors.size()).data_ptr(), static_cast<std::size_t>(weights.numel()),
+                          format_of(type), options, steps, needs_sync});
+    if (moments == 0 && !master.defined()) return {parameter, weights, nullptr};
+    (void)this->state()[each.key()];
+    return {parameter, weights, std::move(next)};
+  }
+
+  device_stepper<own_options>& stepper_for(c10::Device device) {
+    auto& chosen = steppers_[device];
+    std::size_t parameters = 0;
+    for (const auto& group : this->param_groups()) parameters += group.params().size();
+    if (chosen && chosen->size() <= 2 * parameters) return *chosen;  // else most of those that it remembers are gone
+    const c10::DeviceGuard on_device{device};
+    chosen =
+        device.is_cpu() ? std::make_unique<kernel_stepper<current_cpu, own_options>>() : Kind::make_for_cuda.load()();
+    return *chosen;
+  }
+
+  static void tell_autograd(const member& stepped) {
+    if (!stepped.weights.is_same(stepped.parameter)) {
+      stepped.parameter.copy_(stepped.weights);
+    } else if (!stepped.parameter.is_inference()) {
+      stepped.parameter.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+
+  /// In place where it can, since the caller may hold a reference to the state.
+  void keep_state(member& stepped) {
+    if (!stepped.next) return;
+    stepped.next->written = stamp{stepped.parameter};
+    auto& kept = this->state().at(stepped.parameter.unsafeGetTensorImpl());
+    if (auto* own = dynamic_cast<own_state*>(kept.get())) {
+      *own = std::move(*stepped.next);
+    } else {
+      kept = std::move(stepped.next);
+    }
+  }
+
+  std::unordered_map<c10::Device, std::unique_ptr<device_stepper<own_options>>> steppers_;
+};
+
+}  // namespace halfamp::detail::aten

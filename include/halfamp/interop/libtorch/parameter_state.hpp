@@ -1,0 +1,52 @@
+// libtorch's state of one parameter, with a master copy added, and how tensors are brought into the weights' layout.
+#pragma once
+
+#include <halfamp/interop/libtorch/stamp.hpp>
+
+#include <ATen/ops/empty_strided.h>
+#include <torch/optim/optimizer.h>
+#include <torch/serialize/archive.h>
+
+namespace halfamp::detail::aten {
+
+/// libtorch's own optimizer reads a checkpoint of it, and passes over the master copy.
+template <class State>
+struct with_master : State {
+  with_master() = default;
+  explicit with_master(const State& plain) : State(plain) {}
+
+  /// Undefined for float weights.
+  at::Tensor master;
+  /// The parameter as the latest step left it.
+  stamp written;
+
+  [[nodiscard]] std::unique_ptr<torch::optim::OptimizerParamState> clone() const override {
+    return std::make_unique<with_master>(*this);
+  }
+
+  void serialize(torch::serialize::OutputArchive& archive) const override {
+    State::serialize(archive);
+    if (master.defined()) archive.write("master", c10::IValue{master});
+  }
+
+  void serialize(torch::serialize::InputArchive& archive) override {
+    State::serialize(archive);
+    if (c10::IValue saved; archive.try_read("master", saved)) master = saved.toTensor();
+  }
+};
+
+/// Memory with the elements in the order that these dense weights have them in. It is not initialised.
+inline at::Tensor empty_beside(const at::Tensor& weights, c10::ScalarType type) {
+  return at::empty_strided(weights.sizes(), weights.strides(), weights.options().dtype(type));
+}
+
+/// A tensor of the weights' sizes, or a copy of it if it has another order, type or device.
+inline at::Tensor laid_beside(const at::Tensor& weights, const at::Tensor& tensor, c10::ScalarType type) {
+  bool fits = tensor.scalar_type() == type && tensor.device() == weights.device() && !tensor._is_zerotensor() &&
+              !tensor.is_neg();
+  for (std::int64_t dim = 0; fits && dim < weights.dim(); ++dim)
+    fits = weights.size(dim) == 1 || tensor.stride(dim) == weights.stride(dim);
+  return fits ? tensor : empty_beside(weights, type).copy_(tensor);
+}
+
+}  // namespace halfamp::detail::aten

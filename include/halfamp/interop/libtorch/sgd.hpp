@@ -1,0 +1,50 @@
+// torch::optim::SGD with a fused step and master weights.
+#pragma once
+
+#include <halfamp/interop/libtorch/optimizer.hpp>
+#include <halfamp/optim/sgd.hpp>
+
+#include <torch/optim/sgd.h>
+
+namespace halfamp {
+namespace detail::aten {
+
+struct sgd_kind {
+  using optimizer = torch::optim::SGD;
+  using torch_options = torch::optim::SGDOptions;
+  using state = torch::optim::SGDParamState;
+  using own_options = sgd_options;
+  static constexpr const char *torch_name = "torch::optim::SGD", *options_name = "torch::optim::SGDOptions";
+
+  HALFAMP_DETAIL_VISIBLE static inline constinit cuda_maker<device_stepper<sgd_options>> make_for_cuda{nullptr};
+
+  static sgd_options options_of(const torch_options& given) {
+    return {given.lr(), given.momentum(), given.dampening(), given.weight_decay(), given.nesterov()};
+  }
+
+  static std::array<at::Tensor*, 1> moments_of(state& kept) { return {&kept.momentum_buffer()}; }
+
+  /// libtorch keeps no count: the step that makes the buffer is the first, and all later ones are alike.
+  static step_range steps_of(const state& kept) {
+    return kept.momentum_buffer().defined() ? step_range{1} : step_range{0, 0};
+  }
+
+  static void count_step(state&) {}
+};
+
+#ifdef __CUDACC__
+inline const bool offers_cuda_sgd = offer<kernel_stepper<current_cuda, sgd_options>>(sgd_kind::make_for_cuda);
+#endif
+
+}  // namespace detail::aten
+
+namespace libtorch {
+
+/// A `torch::optim::SGD` that steps as `libtorch::adamw` does, with the same needs and refusals.
+class sgd : public detail::aten::optimizer<detail::aten::sgd_kind> {
+ public:
+  using optimizer::optimizer;
+};
+
+}  // namespace libtorch
+}  // namespace halfamp

@@ -1,0 +1,185 @@
+// Runs one of halfamp's optimizers on the tensors of one device, whose state libtorch owns.
+#pragma once
+
+#include <halfamp/interop/libtorch/executors.hpp>
+#include <halfamp/optim/named_optimizer.hpp>
+
+#include <limits>
+#include <unordered_map>
+
+namespace halfamp::detail::aten {
+
+/// The counts of earlier steps that give a tensor the right update.
+struct step_range {
+  std::int64_t least = 0;
+  std::int64_t most = std::numeric_limits<std::int64_t>::max();
+};
+
+/// A parameter in one step. All its arrays are dense, and have their elements in one order.
+struct stepped_tensor {
+  const void* identity;
+  std::size_t position;
+  void* weights;
+  void* gradients;
+  std::size_t count;
+  dtype type;
+  /// Its group, master copy and moments.
+  tensor_options options;
+  step_range steps;
+  bool needs_sync;
+};
+
+/// `Options` are those of a group, such as `adamw_options`.
+template <class Options>
+class device_stepper {
+ public:
+  virtual ~device_stepper() = default;
+
+  /// All that can be refused. It changes no weight and no moment.
+  virtual void prepare(std::span<const Options> groups, std::span<const stepped_tensor> tensors) = 0;
+  virtual void step(double factor) = 0;
+
+  /// The parameters that it remembers, with those that were left out of the latest steps.
+  [[nodiscard]] virtual std::size_t size() const = 0;
+};
+
+/// The optimizer inside holds only addresses and counts, so it is made anew when it cannot follow a change.
+template <class Current, class Options>
+class kernel_stepper final : public device_stepper<Options> {
+ public:
+  void prepare(std::span<const Options> groups, std::span<const stepped_tensor> tensors) override {
+    const executor_type& exec = current_.get();
+    const call_scope call{engine_of(exec)};
+    if (engine_of(exec).capturing())
+      fail("a libtorch optimizer counts its steps on the host, so a graph cannot capture it: step outside the capture");
+    std::unique_ptr<binding> bound = std::move(bound_);  // one that fails halfway is dropped
+    if (!bound || !bound->suits(exec, groups, tensors) || !bound->try_to_follow(groups, tensors)) {
+      bound = std::make_unique<binding>(exec, groups.front());
+      bound->follow(groups, tensors);
+    }
+    bound_ = std::move(bound);
+  }
+
+  void step(double factor) override { bound_->step(factor); }
+  [[nodiscard]] std::size_t size() const override { return bound_ ? bound_->size() : 0; }
+
+ private:
+  using executor_type = typename Current::executor_type;
+  using rule_type = decltype(rule_in<Options>::rule_of(Options{}));
+
+  class binding {
+   public:
+    binding(const executor_type& exec, const Options& first) : exec_(exec), optimizer_(exec, first), decided_(exec) {}
+
+    [[nodiscard]] std::size_t size() const { return entries_.size(); }
+
+    [[nodiscard]] bool suits(const executor_type& exec, std::span<const Options> groups,
+                             std::span<const stepped_tensor> tensors) const {
+      if (&engine_of(exec) != &engine_of(exec_)) return false;
+      for (std::size_t i = 0; i < std::min(groups.size(), optimizer_.groups()); ++i)
+        if (moments_needed_by(rule_in<Options>::rule_of(groups[i])) != moments_needed_by(optimizer_.rule(i)))
+          return false;
+      return std::all_of(tensors.begin(), tensors.end(), [&](const stepped_tensor& now) {
+        const auto known = index_by_identity_.find(now.identity);
+        if (known == index_by_identity_.end()) return true;
+        const stepped_tensor& was = entries_[known->second].added;
+        return was.count == now.count && was.type == now.type && was.options == now.options;
+      });
+    }
+
+    /// A tensor that is no longer stepped may have left its memory to another, which then looks like an overlap.
+    bool try_to_follow(std::span<const Options> groups, std::span<const stepped_tensor> tensors) {
+      try {
+        follow(groups, tensors);
+        return true;
+      } catch (const error&) {
+        return false;
+      }
+    }
+
+    void follow(std::span<const Options> groups, std::span<const stepped_tensor> tensors) {
+      for (std::size_t i = 0; i < groups.size(); ++i) {
+        if (i == optimizer_.groups()) {
+          optimizer_.add_group(groups[i]);
+        } else {
+          optimizer_.set_options(groups[i], i);
+        }
+      }
+      place(tensors);
+      set_counts(tensors);
+      auto& inside = access::inside(optimizer_);
+      inside.parameters.require_apart();
+      for (const stepped_tensor& now : tensors)
+        if (now.needs_sync)
+          inside.sync_masters_of(only(inside.parameters[index_of(now)].template row_with<master_row>()));
+    }
+
+    void step(double factor) {
+      auto& engine = engine_of(exec_);
+      const call_scope call{engine};
+      if (to_bits(factor) == to_bits(1.0)) {
+        optimizer_.step();
+      } else {
+        engine.once(assign<verdict>{decided_.address, verdict{.factor = factor}});
+        access::inside(decided_.value).origin = {engine.checks.add(this, nullptr),
+                                                 list_reference{access::inside(optimizer_.gradients())}};
+        optimizer_.step(decided_.value);
+      }
+      for (entry& each : entries_) each.steps += each.is_active ? 1 : 0;
+    }
+
+   private:
+    struct entry {
+      stepped_tensor added;
+      std::int64_t steps = 0;
+      bool is_active = true;
+    };
+
+    [[nodiscard]] std::size_t index_of(const stepped_tensor& now) const { return index_by_identity_.at(now.identity); }
+
+    /// New tensors come last, since one may lie where another was.
+    void place(std::span<const stepped_tensor> tensors) {
+      for (entry& each : entries_) each.is_active = false;
+      for (const stepped_tensor& now : tensors) {
+        if (!index_by_identity_.contains(now.identity)) continue;
+        optimizer_.rebind(index_of(now), now.weights, now.gradients);
+        entries_[index_of(now)].is_active = true;
+      }
+      for (std::size_t i = 0; i < entries_.size(); ++i) optimizer_.set_active(i, entries_[i].is_active);
+      for (const stepped_tensor& now : tensors) {
+        if (!index_by_identity_.try_emplace(now.identity, entries_.size()).second) continue;
+        with_trainable(now.type, [&]<class T>(T) {
+          return optimizer_.add(static_cast<T*>(now.weights), static_cast<T*>(now.gradients), now.count,
+                                concat("parameter ", now.position), now.options);
+        });
+        entries_.push_back({now});
+      }
+    }
+
+    void set_counts(std::span<const stepped_tensor> tensors) {
+      bool changed = false;
+      for (const stepped_tensor& now : tensors) {
+        std::int64_t& steps = entries_[index_of(now)].steps;
+        const std::int64_t wanted = std::clamp(steps, now.steps.least, now.steps.most);
+        if (std::exchange(steps, wanted) != wanted) changed = true;
+      }
+      if (!changed) return;
+      std::int64_t most = 0;
+      for (const entry& each : entries_) most = std::max(most, each.steps);
+      optimizer_.set_steps(most);
+      for (std::size_t i = 0; i < entries_.size(); ++i) optimizer_.set_tensor_steps(i, entries_[i].steps);
+    }
+
+    executor_type exec_;
+    named_optimizer<executor_type, rule_type, Options> optimizer_;
+    new_result<verdict> decided_;
+    /// By the optimizer's indices.
+    std::vector<entry> entries_;
+    std::unordered_map<const void*, std::size_t> index_by_identity_;
+  };
+
+  Current current_;
+  std::unique_ptr<binding> bound_;
+};
+
+}  // namespace halfamp::detail::aten
