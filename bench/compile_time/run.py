@@ -1,52 +1,46 @@
-"""Measures what including halfamp.hpp and running one check adds to a compile."""
+"""Times the compile of the README's loop, side by side with the headers of release 0.1.0."""
 
 import os
 import resource
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-PROGRAM = """
-#include <cstdio>
-#include <vector>
-%s
-int main(int count, char**) {
-  std::vector<float> gradient(count);
-  %s
-  std::printf("%%d", finite);
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+RELEASE = "828e0b8"
+COMPILERS = {"g++": ["-x", "c++"], "clang++-19": ["-x", "c++"], "nvcc": ["-x", "cu", "-arch=sm_90"]}
+CASES = {
+    "the include": [],
+    "the loop, float": ["-DELEMENT=float"],
+    "the loop, bfloat16": ["-DELEMENT=halfamp::bfloat16"],
 }
-"""
-WITHOUT = PROGRAM % ("", "const bool finite = gradient[0] == 0;")
-INCLUDED = PROGRAM % ("#include <halfamp/halfamp.hpp>", "const bool finite = gradient[0] == 0;")
-CHECKED = PROGRAM % (
-    "#include <halfamp/halfamp.hpp>",
-    """halfamp::tensor_list list;
-  list.add(gradient);
-  halfamp::loss_scaler scaler{halfamp::cpu_executor{}};
-  const bool finite = scaler.check(list, {.max_norm = 1.0}).get().finite;
-  scaler.update();""",
-)
+ROUNDS = 3
 
 
-def seconds(compiler: str, source: str) -> float:
-    """The lesser processor time of two compiles."""
-    command = [compiler, "-std=c++20", "-O2", f"-I{ROOT}/include", "-x", "c++", "-c", "-", "-o", os.devnull]
-    times = []
-    for _ in range(2):
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        subprocess.run(command, input=source, text=True, check=True)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        times.append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
-    return min(times)
+def seconds(compiler: str, flags: list[str], tree: Path) -> float:
+    """The processor time of one compile."""
+    command = [compiler, "-std=c++20", "-O2", *COMPILERS[compiler], *flags, f"-I{tree}/include"]
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([*command, "-c", HERE / "loop.cpp", "-o", os.devnull], check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def main() -> None:
-    print("Seconds that halfamp adds to a compile at -O2")
-    print(f"{'compiler':<12}{'the include':>14}{'with one check':>17}")
-    for compiler in filter(shutil.which, ["g++", "clang++-19"]):
-        without, included, checked = (seconds(compiler, source) for source in (WITHOUT, INCLUDED, CHECKED))
-        print(f"{compiler:<12}{included - without:>14.1f}{checked - without:>17.1f}", flush=True)
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "include"], capture_output=True, check=False)
+    if archive.returncode != 0:
+        raise SystemExit(f"This benchmark needs commit {RELEASE}: run it in a clone with the whole history.")
+    with tempfile.TemporaryDirectory() as released:
+        subprocess.run(["tar", "-x", "-C", released], input=archive.stdout, check=True)
+        print(f"Seconds at -O2, the least of {ROUNDS} compiles that take turns")
+        print(f"{'compiler':<12}{'':<20}{'now':>7}{'0.1.0':>7}{'ratio':>7}")
+        for compiler in filter(shutil.which, COMPILERS):
+            for case, flags in CASES.items():
+                rounds = [[seconds(compiler, flags, tree) for tree in (ROOT, Path(released))] for _ in range(ROUNDS)]
+                now, then = map(min, zip(*rounds, strict=True))
+                print(f"{compiler:<12}{case:<20}{now:>7.1f}{then:>7.1f}{now / then:>7.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// halfamp.hpp plus the CUDAn engine.
+// halfamp.hpp plus the CUDA engine.
 #pragma once
 
 #ifndef __CUDACC__

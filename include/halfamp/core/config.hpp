@@ -22,6 +22,10 @@
 // Code that kernels share. It must be inlined to take on the instruction set of the kernel that calls it.
 #define HALFAMP_DETAIL_INLINE HALFAMP_HOST_DEVICE __attribute__((always_inline)) inline
 
+// Host code that is compiled once, and not again in each caller. It is not marked as cold: a compiler would take a
+// function that always calls it, such as a trainer's main, for cold too.
+#define HALFAMP_DETAIL_APART __attribute__((noinline))
+
 // Precedes a shared template that some instantiations make call host-only code.
 #ifdef __NVCC__
 #define HALFAMP_DETAIL_ANY_CALLEE _Pragma("nv_exec_check_disable")

@@ -5,10 +5,12 @@
 
 #include <atomic>
 #include <charconv>
+#include <concepts>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
-#include <functional>
+#include <cstring>
+#include <initializer_list>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -25,40 +27,78 @@ class HALFAMP_DETAIL_VISIBLE error : public std::runtime_error {
 
 namespace detail {
 
-template <class Part>
-void append(std::string& text, const Part& part) {
-  char digits[32];
-  if constexpr (std::is_convertible_v<const Part&, std::string_view> || std::is_same_v<Part, char>) {
-    text += part;
-  } else if constexpr (std::is_pointer_v<Part>) {
-    text += "0x";
-    text.append(digits, std::to_chars(digits, digits + sizeof digits, reinterpret_cast<std::uintptr_t>(part), 16).ptr);
-  } else {
-    text.append(digits, std::to_chars(digits, digits + sizeof digits, part).ptr);
+/// Text, a number or an address. Its type is erased, so that the many messages share one function.
+class text_part {
+ public:
+  text_part(const char* text) : kind_(kind::c_string), address_(text) {}
+  text_part(std::string_view text) : kind_(kind::text), address_(text.data()), bits_(text.size()) {}
+  text_part(const std::string& text) : text_part(std::string_view{text}) {}
+  text_part(const char& letter) : kind_(kind::text), address_(&letter), bits_(1) {}
+  text_part(const void* address) : kind_(kind::address), bits_(reinterpret_cast<std::uintptr_t>(address)) {}
+  text_part(const float& number) : kind_(kind::float32), address_(&number) {}
+  text_part(const double& number) : kind_(kind::float64), address_(&number) {}
+
+  template <std::integral Integer>
+  text_part(const Integer& number)
+      : kind_(std::is_signed_v<Integer> ? kind::integer : kind::natural), bits_(static_cast<std::uint64_t>(number)) {}
+
+  void append_to(std::string& text) const {
+    char digits[32];
+    const char* begin = digits;
+    std::size_t size = bits_;
+    if (kind_ == kind::c_string || kind_ == kind::text) {
+      begin = static_cast<const char*>(address_);
+      if (kind_ == kind::c_string) size = std::strlen(begin);
+    } else if (kind_ == kind::float32 || kind_ == kind::float64) {
+      const auto written = kind_ == kind::float32
+                               ? std::to_chars(digits, digits + sizeof digits, *static_cast<const float*>(address_))
+                               : std::to_chars(digits, digits + sizeof digits, *static_cast<const double*>(address_));
+      size = static_cast<std::size_t>(written.ptr - digits);
+    } else {
+      const char* format = kind_ == kind::address ? "0x%llx" : kind_ == kind::integer ? "%lld" : "%llu";
+      size = static_cast<std::size_t>(std::snprintf(digits, sizeof digits, format, bits_));
+    }
+    text.append(begin, size);
   }
+
+ private:
+  enum class kind : std::uint8_t { c_string, text, address, integer, natural, float32, float64 };
+
+  kind kind_;
+  const void* address_ = nullptr;
+  unsigned long long bits_ = 0;
+};
+
+HALFAMP_DETAIL_APART inline std::string joined(std::initializer_list<text_part> parts) {
+  std::string text;
+  for (const text_part& part : parts) part.append_to(text);
+  return text;
 }
 
 /// Joins text, numbers and addresses, whatever the locale.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::string text;
-  (append(text, parts), ...);
-  return text;
+  return joined({text_part(parts)...});
 }
+
+/// Refers to something that is called with a text.
+struct callback {
+  const void* context;
+  void (*call)(const void* context, const char* text);
+
+  void operator()(const char* text = nullptr) const { call(context, text); }
+};
 
 /// The linker keeps any one file's copy of an inline function. So a copy that was built with -fno-exceptions throws and
 /// catches through these, which any file that has exceptions sets for the whole program.
 struct exception_support {
   void (*throw_error)(const std::string& message);
-  void (*catching)(const std::function<void()>& action, const std::function<void(const char*)>& report);
+  void (*catching)(const callback& action, const callback& report);
 };
 HALFAMP_DETAIL_VISIBLE inline constinit std::atomic<const exception_support*> program_exceptions{nullptr};
 
-/// Reports misuse. The parts name the argument, its value and the remedy. Call it with no lock held: a copy of the
-/// caller that was built with -fno-exceptions would not release it.
-template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  const std::string message = concat("halfamp: ", parts...);
+[[noreturn, gnu::cold]] HALFAMP_DETAIL_APART inline void fail_with(std::initializer_list<text_part> parts) {
+  const std::string message = joined(parts);
 #ifdef __cpp_exceptions
   throw error(message);
 #else
@@ -66,6 +106,13 @@ template <class... Parts>
   std::fprintf(stderr, "%s\n", message.c_str());
   std::abort();
 #endif
+}
+
+/// Reports misuse. The parts name the argument, its value and the remedy. Call it with no lock held: a copy of the
+/// caller that was built with -fno-exceptions would not release it.
+template <class... Parts>
+[[noreturn, gnu::cold]] HALFAMP_DETAIL_APART void fail(const Parts&... parts) {
+  fail_with({"halfamp: ", text_part(parts)...});
 }
 
 /// Calls `action()`, and `report(what)` if that throws. It allocates nothing.
@@ -81,7 +128,8 @@ void catching(const Action& action, const Report& report) noexcept {
   }
 #else
   if (const exception_support* support = program_exceptions.load()) {
-    support->catching(std::cref(action), std::cref(report));
+    support->catching({&action, [](const void* own, const char*) { (*static_cast<const Action*>(own))(); }},
+                      {&report, [](const void* own, const char* what) { (*static_cast<const Report*>(own))(what); }});
   } else {
     action();
   }

@@ -1,33 +1,18 @@
 // What a tensor_list holds, with the plan that engines work from.
 #pragma once
 
+#include <halfamp/core/range_map.hpp>
 #include <halfamp/core/row.hpp>
-#include <halfamp/core/tensor_view.hpp>
+#include <halfamp/core/sequence.hpp>
 
 #include <atomic>
-#include <map>
 #include <memory>
-#include <vector>
 
 namespace halfamp {
 class tensor_list;
 }
 
 namespace halfamp::detail {
-
-/// The entry of a map from the starts of disjoint ranges that overlaps [begin, end), or the map's end.
-template <class Map, class EndOf>
-auto find_overlap(Map& ranges, const typename Map::key_type& begin, const typename Map::key_type& end,
-                  const EndOf& end_of_entry) {
-  const auto after = ranges.lower_bound(end);
-  return after != ranges.begin() && end_of_entry(std::prev(after)->second) > begin ? std::prev(after) : ranges.end();
-}
-
-/// Lets the next `push_back` succeed.
-template <class Vector>
-void make_room(Vector& vector) {
-  if (vector.size() == vector.capacity()) vector.reserve(2 * vector.size() + 1);
-}
 
 inline row<1> row_of(const tensor_view& view, std::size_t index = 0) {
   return {{const_cast<void*>(view.data)},
@@ -60,9 +45,9 @@ struct list_contents {
     bool active = true;
   };
 
-  std::vector<entry> entries;
+  sequence<entry> entries;
   /// One for each entry, whose `kind` is its dtype. Those of repeats and of inactive tensors are empty.
-  std::vector<row<1>> rows;
+  sequence<row<1>> rows;
   bool has_replicated = false;
   /// Counts the changes.
   std::uint64_t version = 0;
@@ -75,7 +60,7 @@ struct list_contents {
     return {at.data, at.count, at.type, at.name};
   }
 
-  [[nodiscard]] std::string describe(std::size_t index) const {
+  [[nodiscard]] HALFAMP_DETAIL_APART std::string describe(std::size_t index) const {
     return concat("tensor ", index, ", ", detail::describe(view(index)));
   }
 
@@ -88,23 +73,20 @@ struct list_contents {
 
   /// The tensor that shares memory with this one, if any does.
   [[nodiscard]] const std::size_t* overlapping(const tensor_view& other) {
-    for (; indexed_ < entries.size(); ++indexed_)
-      if (rows[indexed_].count != 0)
-        index_by_address_.emplace_hint(index_by_address_.end(), begin_of(view(indexed_)), indexed_);
-    if (other.count == 0) return nullptr;
-    const auto found = find_overlap(index_by_address_, begin_of(other), end_of(other),
-                                    [&](std::size_t index) { return end_of(view(index)); });
-    return found == index_by_address_.end() ? nullptr : &found->second;
+    for (std::size_t& i = by_address_.size; i < entries.size(); ++i)
+      if (rows[i].count != 0) by_address_.ranges.add(view(i), i);
+    const range_map::range* found = by_address_.ranges.find(other);
+    return found != nullptr ? &found->index : nullptr;
   }
 
   /// After this, `append` cannot fail.
   void prepare_to_append() {
     if (entries.size() >> 31 != 0) fail("a list holds at most 2^31 tensors: use several lists");
-    make_room(entries);
-    make_room(rows);
+    entries.make_room();
+    rows.make_room();
   }
 
-  void append(entry added) noexcept {
+  HALFAMP_DETAIL_APART void append(entry&& added) noexcept {
     entries.push_back(std::move(added));
     rows.push_back({});
     place(rows.size() - 1);
@@ -120,8 +102,8 @@ struct list_contents {
     at.writable = writable;
     at.active = active;
     for (std::size_t i = index; i < (resized ? rows.size() : index + 1); ++i) place(i);
-    index_by_address_.clear();
-    indexed_ = 0;
+    by_address_.ranges.clear();
+    by_address_.size = 0;
     ++version;
   }
 
@@ -137,13 +119,18 @@ struct list_contents {
     rows[index].start = index == 0 ? 0 : start_after(rows[index - 1].start, extent(index - 1));
   }
 
-  /// Of the first `indexed_` entries.
-  std::map<std::uintptr_t, std::size_t> index_by_address_;
-  std::size_t indexed_ = 0;
+  /// Of the first `size` entries. A copy of the list makes its own when it needs one.
+  struct address_index {
+    address_index() = default;
+    address_index(const address_index&) {}
+
+    range_map ranges;
+    std::size_t size = 0;
+  } by_address_;
 };
 
 inline std::span<const row<1>> rows_of(const std::shared_ptr<list_contents>& contents) {
-  return contents ? contents->rows : std::span<const row<1>>{};
+  return contents ? contents->rows.view() : std::span<const row<1>>{};
 }
 
 }  // namespace halfamp::detail

@@ -3,12 +3,10 @@
 
 #include <halfamp/core/check_log.hpp>
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 namespace halfamp::detail {
 
@@ -20,7 +18,7 @@ class memory_space {
   memory_space() = default;
   memory_space(const memory_space&) = delete;
   memory_space& operator=(const memory_space&) = delete;
-  virtual ~memory_space() = default;
+  HALFAMP_DETAIL_APART virtual ~memory_space() = default;
 
   /// Memory aligned to 256 bytes, and not initialised.
   virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) = 0;
@@ -57,8 +55,8 @@ class memory_space {
 
  protected:
   /// Adds slots in one allocation, so that later calls need none.
-  void add_slots(std::size_t count) {
-    free_.reserve(slots_ + count);  // giving a slot back must not throw
+  HALFAMP_DETAIL_APART void add_slots(std::size_t count) {
+    free_.make_room(slots_ + count);  // giving a slot back must not throw
     slot_allocations_.push_back(allocate(count * slot_bytes));
     for (std::size_t i = count; i-- > 0;) free_.push_back(slot_allocations_.back().get() + i * slot_bytes);
     slots_ += count;
@@ -73,7 +71,7 @@ class memory_space {
 
   void* take_slot() {
     const std::lock_guard lock{mutex_};
-    if (free_.empty()) add_slots(std::max<std::size_t>(slots_, 8));
+    if (free_.empty()) add_slots(slots_ < 8 ? 8 : slots_);
     void* address = free_.back();
     free_.pop_back();
     return address;
@@ -81,15 +79,15 @@ class memory_space {
 
   void give_back(void* address) {
     const std::lock_guard lock{mutex_};
-    free_.push_back(address);
+    free_.push_back(static_cast<void*>(address));
   }
 
   std::mutex mutex_;  // a result may end its life on another thread
-  std::vector<std::shared_ptr<std::byte>> slot_allocations_;
-  std::vector<void*> free_;
+  sequence<std::shared_ptr<std::byte>> slot_allocations_;
+  sequence<void*> free_;
   std::size_t slots_ = 0;
   /// The last one is in use. A captured graph may still use the others.
-  std::vector<std::shared_ptr<std::byte>> exchange_allocations_;
+  sequence<std::shared_ptr<std::byte>> exchange_allocations_;
   std::size_t exchange_bytes_ = 0;
 };
 
@@ -110,10 +108,14 @@ class call_scope {
 class slot {
  public:
   explicit slot(std::shared_ptr<memory_space> space) : space_(std::move(space)), address_(space_->take_slot()) {}
+  HALFAMP_DETAIL_APART static std::shared_ptr<slot> make(std::shared_ptr<memory_space> space) {
+    return std::shared_ptr<slot>{new slot{std::move(space)}};
+  }
+
   slot(const slot&) = delete;
   slot& operator=(const slot&) = delete;
 
-  ~slot() {
+  HALFAMP_DETAIL_APART ~slot() {
     if (!captured_) space_->give_back(address_);
   }
 

@@ -25,8 +25,7 @@ class pending {
  private:
   friend detail::access;
 
-  explicit pending(std::shared_ptr<detail::memory_space> space)
-      : slot_(std::make_shared<detail::slot>(std::move(space))) {}
+  explicit pending(std::shared_ptr<detail::memory_space> space) : slot_(detail::slot::make(std::move(space))) {}
 
   [[nodiscard]] detail::slot& inside() const {
     if (!slot_) detail::fail("this pending holds no result: it was moved from or never assigned, so assign it one");

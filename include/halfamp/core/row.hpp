@@ -35,7 +35,7 @@ constexpr std::uint64_t start_after(std::uint64_t start, std::uint64_t count) {
 template <class Rows>
 void append_row(Rows& rows, typename Rows::value_type added) {
   added.start = rows.empty() ? 0 : start_after(rows.back().start, rows.back().count);
-  rows.push_back(added);
+  rows.push_back(static_cast<typename Rows::value_type&&>(added));
 }
 
 /// A list of one row.

@@ -67,9 +67,12 @@ class tensor_list {
 
   /// The contents, which nothing else then shares.
   detail::list_contents& edit() {
-    if (!contents_) contents_ = std::make_shared<detail::list_contents>();
-    if (contents_.use_count() > 1) contents_ = std::make_shared<detail::list_contents>(*contents_);
+    if (contents_.use_count() != 1) take_copy();
     return *contents_;
+  }
+
+  HALFAMP_DETAIL_APART void take_copy() {
+    contents_.reset(contents_ ? new detail::list_contents(*contents_) : new detail::list_contents);
   }
 
   void insert(const tensor_view& view, bool writable) {

@@ -35,9 +35,10 @@ inline bool is_same_range(const tensor_view& a, const tensor_view& b) {
 }
 
 /// As in "'fc1.weight' (512 float16 at 0x7f00)".
-inline std::string describe(const tensor_view& view) {
-  const std::string name = view.name.empty() ? "an unnamed tensor" : concat('\'', view.name, '\'');
-  return concat(name, " (", view.count, ' ', name_of(view.type), " at ", view.data, ')');
+HALFAMP_DETAIL_APART inline std::string describe(const tensor_view& view) {
+  const bool named = !view.name.empty();
+  return concat(named ? "'" : "an unnamed tensor", view.name, named ? "' (" : " (", view.count, ' ', name_of(view.type),
+                " at ", view.data, ')');
 }
 
 inline void validate(const tensor_view& view) {

@@ -17,90 +17,102 @@ struct avx512_isa {
   /// For blocks that are shorter than a pack.
   using narrower = avx2_isa;
 
-  // Intrinsics come in their masked forms: the plain ones make g++ 12 warn of an uninitialised value in its header.
-  static constexpr __mmask16 all = 0xffff;
-
   template <class Kernel, class... Arguments>
   HALFAMP_DETAIL_AVX512 __attribute__((flatten)) static void enter(Arguments... arguments) {
     Kernel::run(arguments...);
   }
 
-  HALFAMP_DETAIL_AVX512 static void fill(reals& out, float x) { out = _mm512_set1_ps(x); }
-  HALFAMP_DETAIL_AVX512 static void add(reals& a, const reals& b) { settle(a, a + b); }
-  HALFAMP_DETAIL_AVX512 static void mul(reals& a, const reals& b) { settle(a, a * b); }
-  HALFAMP_DETAIL_AVX512 static void sub(reals& a, const reals& b) { settle(a, a - b); }
-  // Spelled out, as for AVX2.
-  HALFAMP_DETAIL_AVX512 static void div(reals& a, const reals& b) {
-    asm("vdivps {%2, %1, %0|%0, %1, %2}" : "=v"(a) : "v"(a), "v"(b));
+  HALFAMP_DETAIL_AVX512 static void fill(reals& out, float x) {
+    out = (reals)(words{} + __builtin_bit_cast(std::uint32_t, x));
   }
-  HALFAMP_DETAIL_AVX512 static void sqrt(reals& a) { asm("vsqrtps {%1, %0|%0, %1}" : "=v"(a) : "v"(a)); }
+  HALFAMP_DETAIL_AVX512 static void fill(words& out, std::uint32_t x) { out = words{} + x; }
+  HALFAMP_DETAIL_AVX512 static void add(reals& a, const reals& b) {
+    asm("vaddps" HALFAMP_DETAIL_3 : "=v"(a) : "v"(a), "v"(b));
+  }
+  HALFAMP_DETAIL_AVX512 static void mul(reals& a, const reals& b) {
+    asm("vmulps" HALFAMP_DETAIL_3 : "=v"(a) : "v"(a), "v"(b));
+  }
+  HALFAMP_DETAIL_AVX512 static void sub(reals& a, const reals& b) {
+    asm("vsubps" HALFAMP_DETAIL_3 : "=v"(a) : "v"(a), "v"(b));
+  }
+  HALFAMP_DETAIL_AVX512 static void div(reals& a, const reals& b) {
+    asm("vdivps" HALFAMP_DETAIL_3 : "=v"(a) : "v"(a), "v"(b));
+  }
+  HALFAMP_DETAIL_AVX512 static void sqrt(reals& a) { asm("vsqrtps" HALFAMP_DETAIL_2 : "=v"(a) : "v"(a)); }
   HALFAMP_DETAIL_AVX512 static void clamp(reals& x, float limit) {
-    asm("vminps {%2, %1, %0|%0, %1, %2}" : "=v"(x) : "v"(_mm512_set1_ps(limit)), "v"(x));
-    asm("vmaxps {%2, %1, %0|%0, %1, %2}" : "=v"(x) : "v"(_mm512_set1_ps(-limit)), "v"(x));
+    const words high = words{} + __builtin_bit_cast(std::uint32_t, limit);
+    asm("vminps" HALFAMP_DETAIL_3 : "=v"(x) : "v"(high), "v"(x));
+    asm("vmaxps" HALFAMP_DETAIL_3 : "=v"(x) : "v"(high | 0x80000000U), "v"(x));
   }
   HALFAMP_DETAIL_AVX512 static void less(words& out, const reals& a, const reals& b) {
-    __mmask16 lanes_set;
-    asm("vcmpltps {%2, %1, %0|%0, %1, %2}" : "=k"(lanes_set) : "v"(a), "v"(b));
-    out = (words)_mm512_movm_epi32(lanes_set);
+    std::uint16_t holds = 0;
+    asm("vcmpltps" HALFAMP_DETAIL_3 : "=k"(holds) : "v"(a), "v"(b));
+    asm("vpmovm2d" HALFAMP_DETAIL_2 : "=v"(out) : "k"(holds));
   }
   HALFAMP_DETAIL_AVX512 static void equal(words& out, const reals& a, const reals& b) {
-    __mmask16 lanes_set;
-    asm("vcmpeqps {%2, %1, %0|%0, %1, %2}" : "=k"(lanes_set) : "v"(a), "v"(b));
-    out = (words)_mm512_movm_epi32(lanes_set);
+    std::uint16_t holds = 0;
+    asm("vcmpeqps" HALFAMP_DETAIL_3 : "=k"(holds) : "v"(a), "v"(b));
+    asm("vpmovm2d" HALFAMP_DETAIL_2 : "=v"(out) : "k"(holds));
   }
   HALFAMP_DETAIL_AVX512 static void mul_add(reals& c, const reals& a, const reals& b) {
-    settle(c, _mm512_fmadd_ps(a, b, c));
+    asm("vfmadd231ps" HALFAMP_DETAIL_3 : "+v"(c) : "v"(a), "v"(b));
   }
   HALFAMP_DETAIL_AVX512 static void max(words& a, const words& b) {
-    a = (words)_mm512_maskz_max_epu32(all, (__m512i)a, (__m512i)b);
+    asm("vpmaxud" HALFAMP_DETAIL_3 : "=v"(a) : "v"(a), "v"(b));
   }
   HALFAMP_DETAIL_AVX512 static void min(words& a, const words& b) {
-    a = (words)_mm512_maskz_min_epu32(all, (__m512i)a, (__m512i)b);
+    asm("vpminud" HALFAMP_DETAIL_3 : "=v"(a) : "v"(a), "v"(b));
   }
 
   HALFAMP_DETAIL_AVX512 static float total(const reals& x) {
-    avx2_isa::reals sum = _mm512_extractf32x8_ps(x, 0);
-    avx2_isa::add(sum, _mm512_extractf32x8_ps(x, 1));
+    auto sum = (avx2_isa::reals)half<0>((words)x);
+    avx2_isa::add(sum, (avx2_isa::reals)half<1>((words)x));
     return avx2_isa::total(sum);
   }
 
   HALFAMP_DETAIL_AVX512 static std::uint32_t largest(const words& x) {
-    auto top = (avx2_isa::words)_mm512_extracti32x8_epi32((__m512i)x, 0);
-    avx2_isa::max(top, (avx2_isa::words)_mm512_extracti32x8_epi32((__m512i)x, 1));
+    avx2_isa::words top = half<0>(x);
+    avx2_isa::max(top, half<1>(x));
     return avx2_isa::largest(top);
   }
 
   HALFAMP_DETAIL_AVX512 static void load_bytes(halves& out, const std::uint8_t* from) {
-    __m128i bytes;
-    __builtin_memcpy(&bytes, from, sizeof bytes);
-    out = (halves)_mm256_cvtepu8_epi16(bytes);
+    asm("vpmovzxbw" HALFAMP_DETAIL_2 : "=v"(out) : HALFAMP_DETAIL_ANYWHERE(sixteen_bytes(from)));
   }
   HALFAMP_DETAIL_AVX512 static void load_bytes(words& out, const std::uint8_t* from) {
-    out = (words)_mm512_maskz_cvtepu8_epi32(all, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+    asm("vpmovzxbd" HALFAMP_DETAIL_2 : "=v"(out) : HALFAMP_DETAIL_ANYWHERE(sixteen_bytes(from)));
   }
   HALFAMP_DETAIL_AVX512 static void widen(words& out, const halves& x) {
-    out = (words)_mm512_maskz_cvtepu16_epi32(all, (__m256i)x);
+    asm("vpmovzxwd" HALFAMP_DETAIL_2 : "=v"(out) : HALFAMP_DETAIL_ANYWHERE(x));
   }
   HALFAMP_DETAIL_AVX512 static void narrow(halves& out, const words& x) {
-    out = (halves)_mm512_maskz_cvtepi32_epi16(all, (__m512i)x);
+    asm("vpmovdw" HALFAMP_DETAIL_2 : "=v"(out) : "v"(x));
   }
   HALFAMP_DETAIL_AVX512 static void store_bytes(std::uint8_t* to, const words& x) {
-    const __m128i bytes = _mm512_maskz_cvtepi32_epi8(all, (__m512i)x);
+    avx2_isa::halves bytes;
+    asm("vpmovdb" HALFAMP_DETAIL_2 : "=v"(bytes) : "v"(x));
     __builtin_memcpy(to, &bytes, sizeof bytes);
   }
 
   HALFAMP_DETAIL_AVX512 static void from_float16(reals& out, const halves& x) {
-    settle(out, _mm512_maskz_cvtph_ps(all, (__m256i)x));
+    asm("vcvtph2ps" HALFAMP_DETAIL_2 : "=v"(out) : HALFAMP_DETAIL_ANYWHERE(x));
   }
   HALFAMP_DETAIL_AVX512 static void to_float16(halves& out, const reals& x) {
-    out = (halves)_mm512_maskz_cvtps_ph(all, x, _MM_FROUND_TO_NEAREST_INT);
+    asm("vcvtps2ph" HALFAMP_DETAIL_3 : "=v"(out) : "v"(x), "i"(0));
   }
 
  private:
-  HALFAMP_DETAIL_AVX512 static void settle(reals& out, const reals& result) {
-    reals hidden = result;
-    asm("" : "+v"(hidden));
-    out = hidden;
+  HALFAMP_DETAIL_AVX512 static avx2_isa::halves sixteen_bytes(const std::uint8_t* from) {
+    avx2_isa::halves bytes;
+    __builtin_memcpy(&bytes, from, sizeof bytes);
+    return bytes;
+  }
+
+  template <int Which>
+  HALFAMP_DETAIL_AVX512 static avx2_isa::words half(const words& x) {
+    avx2_isa::words result;
+    asm("vextracti32x8" HALFAMP_DETAIL_3 : "=v"(result) : "v"(x), "i"(Which));
+    return result;
   }
 };
 

@@ -8,7 +8,7 @@
 #include <halfamp/cpu/kernel.hpp>
 #include <halfamp/cpu/threads.hpp>
 
-#include <algorithm>
+#include <bit>
 #include <new>
 #include <span>
 
@@ -28,17 +28,18 @@ struct cpu_pass {
   /// Room for each chunk's result, or null if none is wanted.
   std::byte* results = nullptr;
 
-  /// The kernels are called through pointers, so none of their arithmetic moves ahead of the change of mode.
-  [[nodiscard]] partial run_chunk(std::size_t chunk) const {
+  [[nodiscard]] HALFAMP_DETAIL_APART partial run_chunk(std::size_t chunk) const {
     const float_mode<flushes_subnormals<Functor>> mode;
     const std::uint64_t begin = chunk * chunk_elements, end = begin + chunk_elements;
     partial total{};
-    auto at = std::partition_point(rows.begin(), rows.end(), [&](const auto& r) { return r.start + r.count <= begin; });
-    for (; at != rows.end() && at->start < end; ++at) {
-      if (at->count == 0) continue;
+    const row_for<Functor>*at = rows.data(), *const last = at + rows.size();
+    for (std::size_t leap = std::bit_floor(rows.size()); leap != 0; leap /= 2)
+      if (leap < static_cast<std::size_t>(last - at) && at[leap].start <= begin) at += leap;
+    for (; at != last && at->start < end; ++at) {
+      if (at->count == 0 || at->start + at->count <= begin) continue;
       const std::uint64_t first = std::max(begin, at->start) - at->start;
-      kernels[at->kind]({&functor, &at->settings, &total}, at->data, at->index, first,
-                        std::min(at->count, end - at->start) - first);
+      const auto& own = for_row(functor, at->index, at->settings);
+      kernels[at->kind]({&own, &total}, at->data, at->index, first, std::min(at->count, end - at->start) - first);
       if constexpr (leaves_rows<Functor>) functor.leave_row(at->index, total);
     }
     return total;
@@ -114,7 +115,7 @@ class cpu_engine final : public memory_space {
  private:
   /// A call that is not inlined, so that none of its arithmetic moves ahead of a change of floating-point mode.
   template <class Action>
-  __attribute__((noinline)) static void call_apart(const Action& action) {
+  HALFAMP_DETAIL_APART static void call_apart(const Action& action) {
     action();
   }
 
@@ -131,8 +132,11 @@ class cpu_engine final : public memory_space {
     if constexpr (std::is_base_of_v<no_result, partial>) {
       share(chunks, pass.work, &pass);
     } else {
-      if (results_.size() < chunks * sizeof total) results_ = std::vector<std::byte>(chunks * sizeof total);
-      pass.results = results_.data();
+      if (result_bytes_ < chunks * sizeof total) {
+        results_ = allocate(chunks * sizeof total);
+        result_bytes_ = chunks * sizeof total;
+      }
+      pass.results = results_.get();
       share(chunks, pass.work, &pass);
       for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
         partial result;
@@ -148,7 +152,8 @@ class cpu_engine final : public memory_space {
     for (std::size_t i = 0; i < count; ++i) work(context, i);
   }
 
-  std::vector<std::byte> results_;
+  std::shared_ptr<std::byte> results_;
+  std::size_t result_bytes_ = 0;
 };
 
 }  // namespace halfamp::detail

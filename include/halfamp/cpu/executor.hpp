@@ -16,13 +16,13 @@ class cpu_executor {
   /// `threads` is from 1 to 4096, or 0 for OpenMP's default. If no file of the program that includes halfamp is
   /// built with OpenMP, there is one thread whatever it says. An instruction set that the machine lacks is refused.
   template <std::integral Count>
-  explicit cpu_executor(Count threads, instruction_set set = detail::best_instruction_set()) {
+  HALFAMP_DETAIL_APART explicit cpu_executor(Count threads, instruction_set set = detail::best_instruction_set()) {
     if (std::cmp_less(threads, 0) || std::cmp_greater(threads, 4096))
       detail::fail("threads is ", threads, ": give 1 to 4096, or 0 for OpenMP's default");
     if (!is_supported(set))
       detail::fail("this machine cannot run the instruction set ", name_of(set), ": leave it out to get ",
                    name_of(detail::best_instruction_set()));
-    engine_ = std::make_shared<detail::cpu_engine>(static_cast<int>(threads), set);
+    engine_.reset(new detail::cpu_engine(static_cast<int>(threads), set));
   }
 
   // Moving copies, so that no handle is ever empty.

@@ -19,8 +19,8 @@ struct portable_entry {
 
 /// A loop's arguments. Their types are erased, so that the code around it is compiled once and not for each functor.
 struct cpu_call {
+  /// As `for_row` has made it.
   const void* functor;
-  const void* settings;
   void* total;
   /// A bit for each operand that the loop has stored to.
   unsigned stored = 0;
@@ -30,8 +30,7 @@ template <class Functor, run_of_packs Run>
 struct cpu_loop {
   __attribute__((always_inline)) static void run(cpu_call* call, const cpu_piece<Run::signature::operands>* piece) {
     // Local copies can stay in registers, since no store to a tensor can reach them.
-    const auto functor = for_row(*static_cast<const Functor*>(call->functor), piece->index,
-                                 *static_cast<const typename settings_of<Functor>::type*>(call->settings));
+    const auto functor = *static_cast<const on_row<Functor>*>(call->functor);
     auto* total = static_cast<typename Functor::partial*>(call->total);
     auto partial = *total;
     Run packs{*piece};

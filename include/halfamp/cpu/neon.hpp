@@ -22,6 +22,7 @@ struct neon_isa {
   }
 
   static void fill(reals& out, float x) { out = vdupq_n_f32(x); }
+  static void fill(words& out, std::uint32_t x) { out = words{} + x; }
   static void add(reals& a, const reals& b) { settle(a, vaddq_f32(a, b)); }
   static void mul(reals& a, const reals& b) { settle(a, vmulq_f32(a, b)); }
   static void sub(reals& a, const reals& b) { settle(a, vsubq_f32(a, b)); }

@@ -26,7 +26,8 @@ struct cpu_run {
   // One core reads memory fastest from several places at once. So with a single tensor, each of four registers walks
   // its own quarter of the piece.
   static constexpr bool spread = Signature::operands == 1 && Signature::block == 0;
-  using pack = detail::pack<Isa, spread ? 4 : 2>;
+  // Plain floats are the path of last resort, and get half the code.
+  using pack = detail::pack<Isa, (spread ? 4 : 2) / (sizeof(typename Isa::reals) == sizeof(float) ? 2 : 1)>;
   using words = typename pack::words;
   static constexpr int packs_in_block = Signature::block == 0 ? 1 : Signature::block / pack::lanes;
 

@@ -111,6 +111,10 @@ HALFAMP_DETAIL_INLINE decltype(auto) for_row(const Functor& functor, std::uint32
 }
 
 template <class Functor>
+using on_row = std::remove_cvref_t<decltype(for_row(std::declval<const Functor&>(), 0,
+                                                    std::declval<const typename settings_of<Functor>::type&>()))>;
+
+template <class Functor>
 HALFAMP_DETAIL_INLINE bool is_idle(const Functor& functor) {
   if constexpr (may_be_idle<Functor>) {
     return functor.idle;

@@ -15,7 +15,7 @@ using pack = basic_pack<Isa, std::make_index_sequence<Registers>>;
 template <class Isa, std::size_t... I>
 struct basic_pack<Isa, std::index_sequence<I...>> {
   // A struct of one vector is passed in a register only by functions built for its instruction set.
-  static_assert(sizeof...(I) >= 2, "a pack of one register would have two calling conventions");
+  static_assert(sizeof...(I) >= 2 || Isa::lanes == 1, "a pack of one register would have two calling conventions");
 
   using isa = Isa;
   using value = typename Isa::value;
@@ -27,9 +27,9 @@ struct basic_pack<Isa, std::index_sequence<I...>> {
 
   HALFAMP_DETAIL_ANY_CALLEE
   HALFAMP_DETAIL_INLINE static basic_pack filled(value x) {
-    basic_pack result;
-    (Isa::fill(result.part[I], x), ...);
-    return result;
+    typename Isa::reals one;
+    Isa::fill(one, x);
+    return {{((void)I, one)...}};
   }
 
   /// The registers' elements start `gap` elements apart.

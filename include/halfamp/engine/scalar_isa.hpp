@@ -18,6 +18,7 @@ struct scalar_isa {
   using halves = std::uint16_t;
 
   HALFAMP_DETAIL_INLINE static void fill(reals& out, value x) { out = x; }
+  HALFAMP_DETAIL_INLINE static void fill(words& out, words x) { out = x; }
   HALFAMP_DETAIL_INLINE static void add(reals& a, const reals& b) { a = detail::add(a, b); }
   HALFAMP_DETAIL_INLINE static void mul(reals& a, const reals& b) { a = detail::mul(a, b); }
   HALFAMP_DETAIL_INLINE static void sub(reals& a, const reals& b) { a = detail::sub(a, b); }

@@ -20,17 +20,25 @@ struct basic_word_pack<Isa, std::index_sequence<I...>> {
   words part[sizeof...(I)];
 
   basic_word_pack() = default;
-  HALFAMP_DETAIL_INLINE basic_word_pack(word x) : part{((void)I, words{} + x)...} {}
+  // Outside its instruction set, g++ would fill a register lane by lane.
+  HALFAMP_DETAIL_ANY_CALLEE
+  HALFAMP_DETAIL_INLINE basic_word_pack(word x) {
+    words filled;
+    Isa::fill(filled, x);
+    ((part[I] = filled), ...);
+  }
   HALFAMP_DETAIL_INLINE basic_word_pack(const words (&parts)[sizeof...(I)]) : part{parts[I]...} {}
 
   /// Each lane's distance from the first, when the registers' elements start `gap` apart.
+  HALFAMP_DETAIL_ANY_CALLEE
   HALFAMP_DETAIL_INLINE static self lane_numbers(word gap) {
-    words first{};
+    words first{}, step;
+    Isa::fill(step, gap);
     if constexpr (Isa::lanes > 1) {
       constexpr word numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
       __builtin_memcpy(&first, numbers, sizeof first);
     }
-    const words parts[] = {(first + word{I} * gap)...};
+    const words parts[] = {(first + word{I} * step)...};
     return parts;
   }
 

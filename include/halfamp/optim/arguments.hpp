@@ -93,7 +93,7 @@ class add_forms {
 
  private:
   template <class Weight, class Gradient>
-  std::size_t insert(parameter added) {
+  std::size_t insert(parameter&& added) {
     return static_cast<Optimizer&>(*this).template insert<Weight, Gradient>(std::move(added));
   }
 };

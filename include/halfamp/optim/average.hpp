@@ -17,8 +17,8 @@ inline average_row average_row_of(const parameter& tensor) {
   return tensor.row_with<average_row>(tensor.state.average.get());
 }
 
-inline std::vector<average_row> average_rows(std::span<const parameter> parameters) {
-  std::vector<average_row> rows;
+inline sequence<average_row> average_rows(std::span<const parameter> parameters) {
+  sequence<average_row> rows;
   for (const parameter& tensor : parameters) append_row(rows, average_row_of(tensor));
   return rows;
 }
@@ -92,12 +92,12 @@ class running_average {
   }
 
   void follow(Engine& engine, const optimizer_memory* memory, const verdict* decided) const {
-    if (is_kept()) launch_(engine, rows_, {memory, decided});
+    if (is_kept()) launch_(engine, rows_.view(), {memory, decided});
   }
 
  private:
   void (*launch_)(Engine&, std::span<const average_row>, const follow_weights::maker&) = nullptr;
-  std::vector<average_row> rows_;
+  sequence<average_row> rows_;
   std::uint64_t version_ = 0;
 };
 
@@ -152,7 +152,7 @@ class [[nodiscard]] average_guard {
   average_guard(const Executor& exec, const detail::parameter_list& parameters, std::shared_ptr<void> token)
       : exec_(exec), token_(std::move(token)) {
     auto& engine = detail::engine_of(exec);
-    const std::vector<detail::average_row> averages = detail::average_rows(parameters.all());
+    const detail::sequence<detail::average_row> averages = detail::average_rows(parameters.all());
     const auto room = [](const tensor_view& view) { return (view.count * size_of(view.type) + 63) / 64 * 64; };
     std::size_t bytes = 0;
     for (const detail::parameter& tensor : parameters.all()) bytes += room(tensor.weights) + 64;
@@ -168,15 +168,15 @@ class [[nodiscard]] average_guard {
     }
     copy();
     for (auto& row : rows_) std::swap(row.data[0], row.data[1]);
-    engine.map(std::span{averages}, detail::ready<detail::take_average>{});
+    engine.map(averages.view(), detail::ready<detail::take_average>{});
   }
 
-  void copy() const { detail::engine_of(exec_).map(std::span{rows_}, detail::ready<detail::copy_bits>{}); }
+  void copy() const { detail::engine_of(exec_).map(rows_.view(), detail::ready<detail::copy_bits>{}); }
 
   Executor exec_;
   std::shared_ptr<void> token_;
   std::shared_ptr<std::byte> saved_;
-  std::vector<detail::row<2>> rows_;
+  detail::sequence<detail::row<2>> rows_;
 };
 
 }  // namespace halfamp

@@ -16,12 +16,16 @@ template <executor Executor, update_rule Rule>
 class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>> {
  public:
   /// The rule and the options are those of group 0.
-  fused_optimizer(const Executor& exec, const Rule& rule, const optimizer_options& options = {}) {
+  HALFAMP_DETAIL_APART fused_optimizer(const Executor& exec, const Rule& rule, const optimizer_options& options = {}) {
     const detail::call_scope call{detail::engine_of(exec)};
     detail::require_not_capturing(exec, "an optimizer is being made");
     groups_.add(detail::engine_of(exec), rule, options);
-    state_ = std::make_unique<detail::optimizer_state<Executor>>(exec, options);
+    state_.reset(new detail::optimizer_state<Executor>(exec, options));
   }
+
+  fused_optimizer(fused_optimizer&&) noexcept = default;
+  fused_optimizer& operator=(fused_optimizer&&) noexcept = default;
+  HALFAMP_DETAIL_APART ~fused_optimizer() = default;
 
   /// The list to check before a step. It follows `add`, `set_active`, `rebind` and `resize`, and a copy of it does not.
   [[nodiscard]] const tensor_list& gradients() const { return state().parameters.gradients(); }
@@ -108,16 +112,16 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
   /// Sets each master copy to its weights. Does not wait.
   void reload_master() {
     using pass = detail::fill_masters<detail::for_master_forms<detail::filling>>;
-    engine().map(std::span<const detail::master_row>{masters("reload_master")}, detail::ready<pass>{});
+    engine().map(masters("reload_master").view(), detail::ready<pass>{});
   }
 
   /// The same, after only some weights were changed from outside: a master that still rounds to its weight is kept.
-  void sync_master() { state().sync_masters_of(masters("sync_master")); }
+  void sync_master() { state().sync_masters_of(masters("sync_master").view()); }
 
   /// Sets the weights from their master copies, as the latest step would have. Does not wait.
   void write_weights() {
     auto& own = state();
-    engine().map(std::span<const detail::master_row>{masters("write_weights")},
+    engine().map(masters("write_weights").view(),
                  detail::write_from_masters::maker{own.memory(), own.seed, own.rounds_at_random});
   }
 
@@ -190,14 +194,14 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
     return groups_[group];
   }
 
-  [[nodiscard]] std::vector<detail::master_row> masters(std::string_view call) const {
+  [[nodiscard]] detail::sequence<detail::master_row> masters(std::string_view call) const {
     state().require_own_weights(call);
     state().parameters.require_apart();
     return detail::master_rows(state().parameters.all());
   }
 
   template <class Weight, class Gradient>
-  std::size_t insert(detail::parameter added) {
+  HALFAMP_DETAIL_APART std::size_t insert(detail::parameter&& added) {
     const detail::call_scope call{engine()};
     detail::require_not_capturing(state().exec, "a tensor is being added to an optimizer");
     state().require_own_weights("add");
@@ -205,15 +209,8 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
       detail::fail(detail::describe(added.weights), " is added after set_steps, so it would count its steps from 0: ",
                    "add the tensors first, and then call set_steps");
     added.moments = detail::moments_needed_by(*groups_[added.options.group].rule);
-    if constexpr (std::is_same_v<Weight, bfloat16>)
-      if (state().drops_masters) return insert_as<detail::weight_form<Weight, false>, Gradient>(std::move(added));
-    return insert_as<detail::weight_form<Weight, !std::is_same_v<Weight, float>>, Gradient>(std::move(added));
-  }
-
-  template <class Form, class Gradient>
-  std::size_t insert_as(detail::parameter added) {
-    plan_.template offer<Form, Gradient>();
-    return state().template add<Form>(std::move(added));
+    plan_.template offer<Weight, Gradient>();
+    return state().add(std::move(added), detail::master_filler<detail::engine_t<Executor>, Weight>());
   }
 
   /// All that can be refused, or run out of memory.
@@ -223,8 +220,8 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
     own.parameters.require_apart();
     plan_.refresh(own.parameters, groups_);
     own.average.refresh(own.parameters);
-    if (const auto& index = plan_.first_const(); options.zero_gradients && index)
-      detail::fail("zero_gradients cannot clear the const gradients of ", own.parameters.describe(*index),
+    if (options.zero_gradients && plan_.first_const() != plan_.none)
+      detail::fail("zero_gradients cannot clear the const gradients of ", own.parameters.describe(plan_.first_const()),
                    ": add writable ones");
   }
 
@@ -236,7 +233,7 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
     resumed_empty_ = false;
   }
 
-  std::unique_ptr<detail::optimizer_state<Executor>> state_;
+  std::shared_ptr<detail::optimizer_state<Executor>> state_;
   detail::group_table<Rule> groups_;
   detail::update_plan<detail::engine_t<Executor>, Rule> plan_;
   detail::verdict_watch watch_;

@@ -49,9 +49,9 @@ class group_table {
   }
 
   template <class Engine>
-  void add(Engine& engine, const Rule& rule, const optimizer_options& given) {
+  HALFAMP_DETAIL_APART void add(Engine& engine, const Rule& rule, const optimizer_options& given) {
     group added{rule, checked(rule, given), engine.allocate(sizeof(group_memory<Rule>))};
-    make_room(groups_);
+    groups_.make_room();
     write(engine, added.memory(), rule, added.options);
     groups_.push_back(std::move(added));
   }
@@ -70,7 +70,7 @@ class group_table {
     engine.once(write_group<Rule>{target, {rule, convert<float>(options.lr), convert<float>(options.weight_decay)}});
   }
 
-  std::vector<group> groups_;
+  sequence<group> groups_;
 };
 
 }  // namespace halfamp::detail

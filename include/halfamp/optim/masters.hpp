@@ -8,8 +8,8 @@ namespace halfamp::detail {
 
 using master_row = row<first_other_operand>;
 
-inline std::vector<master_row> master_rows(std::span<const parameter> parameters) {
-  std::vector<master_row> rows;
+inline sequence<master_row> master_rows(std::span<const parameter> parameters) {
+  sequence<master_row> rows;
   for (const parameter& tensor : parameters)
     if (tensor.has_master) append_row(rows, tensor.row_with<master_row>());
   return rows;
@@ -30,6 +30,21 @@ struct fill_masters {
     for (int i = 0; i < run.packs(); ++i) run.template store<master_operand>(i, run.template load<weights_operand>(i));
   }
 };
+
+template <class Engine>
+using fill_function = void (*)(Engine&, const master_row&);
+
+/// What fills the master copy of one tensor of this type, or null for floats.
+template <class Engine, class Weight>
+fill_function<Engine> master_filler() {
+  if constexpr (std::is_same_v<Weight, float>) {
+    return nullptr;
+  } else {
+    return [](Engine& engine, const master_row& tensor) {
+      engine.map(only(tensor), ready<fill_masters<one_of<filling<weight_form<Weight, true>>>>>{});
+    };
+  }
+}
 
 template <class Form>
 using syncing = form_signature<Form, in<typename Form::weight>, in_out<float>>;

@@ -14,7 +14,7 @@ namespace halfamp::detail {
 template <executor Executor>
 class optimizer_state {
  public:
-  optimizer_state(const Executor& executor, const optimizer_options& options)
+  HALFAMP_DETAIL_APART optimizer_state(const Executor& executor, const optimizer_options& options)
       : exec(executor),
         seed(options.seed),
         rounds_at_random(options.stochastic_rounding),
@@ -45,9 +45,8 @@ class optimizer_state {
     if (engine().capturing()) fail(call, " was called while the stream is captured: do that before the capture begins");
   }
 
-  template <class Form>
-  std::size_t add(parameter added) {
-    added.has_master = Form::has_master;
+  HALFAMP_DETAIL_APART std::size_t add(parameter&& added, fill_function<engine_t<Executor>> fill_master) {
+    added.has_master = fill_master != nullptr && !(drops_masters && added.weights.type == dtype::bfloat16);
     validate(added);
     const parameter* tied = parameters.find_tied(added);
     if (tied == nullptr) {
@@ -56,11 +55,9 @@ class optimizer_state {
     }
     parameters.add(std::move(added), tied, [&](const parameter& tensor) {
       const auto is_new = [&](const float* own) { return own == nullptr || !tensor.options.keep_contents; };
-      if constexpr (Form::has_master)
-        if (is_new(tensor.options.master))
-          engine().map(only(master_row{{const_cast<void*>(tensor.weights.data), tensor.state.master.get()},
-                                       tensor.weights.count}),
-                       ready<fill_masters<one_of<filling<Form>>>>{});
+      if (tensor.has_master && is_new(tensor.options.master))
+        fill_master(engine(),
+                    {{const_cast<void*>(tensor.weights.data), tensor.state.master.get()}, tensor.weights.count});
       for (std::size_t i = 0; i < max_moments; ++i)
         if (is_new(tensor.options.moments[i])) clear(tensor.state.moments[i], tensor);
       if (average.is_kept()) average.start(engine(), tensor);
@@ -171,15 +168,20 @@ class optimizer_state {
 
  private:
   void require_usable(const parameter& tensor) const {
-    tensor.for_each_given([&](const char* role, const tensor_view& view) {
-      detail::require_usable(exec, view);
-      if (!is_trainable(view.type))
-        fail("an optimizer cannot take ", describe(view), " as ", role, ": give float32, float16 or bfloat16");
-    });
-    tensor.require_own_buffers_apart();
+    const parameter::buffer_list given = tensor.buffers(false);
+    for (const parameter::buffer& buffer : given) {
+      detail::require_usable(exec, buffer.view);
+      if (!is_trainable(buffer.view.type))
+        fail("an optimizer cannot take ", describe(buffer.view), " as ", buffer.role,
+             ": give float32, float16 or bfloat16");
+      for (const parameter::buffer* other = given.begin(); other != &buffer; ++other)
+        if (overlap(buffer.view, other->view))
+          fail("the ", buffer.role, " and the ", other->role, " of ", describe(tensor.weights),
+               " overlap: give separate buffers");
+    }
   }
 
-  void validate(const parameter& added) const {
+  HALFAMP_DETAIL_APART void validate(const parameter& added) const {
     require_usable(added);
     const tensor_options& options = added.options;
     require_rate("weight_decay", options.weight_decay.value_or(0));
@@ -214,7 +216,7 @@ class optimizer_state {
     tensor.has_writable_gradients = to.has_writable_gradients;
   }
 
-  tensor_state allocate_for(const parameter& tensor) {
+  HALFAMP_DETAIL_APART tensor_state allocate_for(const parameter& tensor) {
     const auto array = [&](float* own) {
       return own != nullptr ? std::shared_ptr<float>{std::shared_ptr<float>{}, own}
                             : arena_.take<float>(engine(), tensor.weights);
@@ -234,9 +236,12 @@ class optimizer_state {
   /// Lets `extend` add state to copies of the chosen tensors, which take their places once `commit()` has returned.
   template <class Choose, class Extend, class Commit>
   void replace_states(const Choose& chosen, const Extend& extend, const Commit& commit) {
-    std::vector<parameter> copies;
-    for (const parameter& tensor : parameters.all())
-      if (chosen(tensor)) extend(copies.emplace_back(tensor));
+    sequence<parameter> copies;
+    for (const parameter& tensor : parameters.all()) {
+      if (!chosen(tensor)) continue;
+      copies.push_back(parameter(tensor));
+      extend(copies.back());
+    }
     if (!copies.empty()) parameters.prepare_to_change();
     commit();
     for (parameter& copy : copies) parameters.change(copy.index, [&](parameter& tensor) { tensor = std::move(copy); });

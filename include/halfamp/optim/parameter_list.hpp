@@ -29,35 +29,34 @@ struct parameter {
   bool is_active = true;
   /// The first index that it was added under, and the others.
   std::size_t index = 0;
-  std::vector<std::size_t> repeats = {};
+  sequence<std::size_t> repeats = {};
 
-  /// Calls `use(role, view)` for each buffer that the caller has given.
-  template <class Use>
-  void for_each_given(const Use& use) const {
-    use("weights", weights);
-    if (is_active) use("gradients", gradients);
-    if (options.master != nullptr) use("master copy", beside_weights(options.master));
-    for (const float* moment : options.moments)
-      if (moment != nullptr) use("moment", beside_weights(moment));
-  }
+  struct buffer {
+    const char* role;
+    tensor_view view;
+  };
 
-  /// The same, and for each that the optimizer has allocated.
-  template <class Use>
-  void for_each_buffer(const Use& use) const {
-    for_each_given(use);
+  struct buffer_list {
+    buffer items[4 + 2 * max_moments];
+    std::size_t size = 0;
+
+    [[nodiscard]] const buffer* begin() const { return items; }
+    [[nodiscard]] const buffer* end() const { return items + size; }
+  };
+
+  /// The buffers that the caller has given, and if `with_state` those that the optimizer has allocated.
+  [[nodiscard]] HALFAMP_DETAIL_APART buffer_list buffers(bool with_state) const {
+    buffer_list list;
+    const auto take = [&](const char* role, const float* data) {
+      if (data != nullptr) list.items[list.size++] = {role, view_of(data, weights.count, weights.name)};
+    };
+    list.items[list.size++] = {"weights", weights};
+    if (is_active) list.items[list.size++] = {"gradients", gradients};
+    take("master copy", options.master);
+    for (const float* moment : options.moments) take("moment", moment);
     for (const auto* array : {&state.master, &state.moments[0], &state.moments[1], &state.moments[2], &state.average})
-      if (array->use_count() != 0) use("state", beside_weights(array->get()));
-  }
-
-  void require_own_buffers_apart() const {
-    std::array<std::pair<const char*, tensor_view>, 3 + max_moments> earlier;
-    std::size_t seen = 0;
-    for_each_given([&](const char* role, const tensor_view& view) {
-      for (const auto& [other_role, other] : std::span{earlier}.first(seen))
-        if (overlap(view, other))
-          fail("the ", role, " and the ", other_role, " of ", describe(weights), " overlap: give separate buffers");
-      earlier[seen++] = {role, view};
-    });
+      if (with_state && array->use_count() != 0) take("state", array->get());
+    return list;
   }
 
   /// A row that begins with the weights and the master copy.
@@ -67,11 +66,6 @@ struct parameter {
             weights.count,
             static_cast<std::uint32_t>(index),
             kind_of_form(weights.type, has_master)};
-  }
-
- private:
-  [[nodiscard]] tensor_view beside_weights(const float* data) const {
-    return view_of(data, weights.count, weights.name);
   }
 };
 
@@ -85,14 +79,14 @@ class parameter_list {
   [[nodiscard]] std::uint64_t version() const { return version_; }
 
   /// Each once, in the order of `add`.
-  [[nodiscard]] std::span<const parameter> all() const { return parameters_; }
+  [[nodiscard]] std::span<const parameter> all() const { return parameters_.view(); }
 
   [[nodiscard]] const parameter& operator[](std::size_t index) const {
     (void)gradients_[index];  // refuses an index past the end
     return parameters_[place_by_index_[index]];
   }
 
-  [[nodiscard]] std::string describe(std::size_t index) const {
+  [[nodiscard]] HALFAMP_DETAIL_APART std::string describe(std::size_t index) const {
     return concat("tensor ", index, ", '", gradients_[index].name, '\'');
   }
 
@@ -112,11 +106,10 @@ class parameter_list {
   }
 
   /// The earlier tensor that this one repeats exactly, if any. Refuses every other overlap.
-  [[nodiscard]] const parameter* find_tied(const parameter& added) {
+  [[nodiscard]] HALFAMP_DETAIL_APART const parameter* find_tied(const parameter& added) {
     require_apart();
-    const auto found = taken_.find(begin_of(added.weights));
-    if (found != taken_.end()) {
-      const parameter& other = (*this)[found->second.index];
+    if (const range_map::range* found = taken_.find(added.weights)) {
+      const parameter& other = (*this)[found->index];
       if (is_same_range(other.weights, added.weights) && is_same_range(other.gradients, added.gradients) &&
           other.options == added.options)
         return &other;
@@ -128,7 +121,7 @@ class parameter_list {
   /// Gives the next index to a tensor, or to the one that it is `tied` to. `fill()` is called once nothing else can
   /// fail, so that running out of memory leaves the caller's buffers alone.
   template <class Fill>
-  void add(parameter added, const parameter* tied, const Fill& fill) {
+  HALFAMP_DETAIL_APART void add(parameter&& added, const parameter* tied, const Fill& fill) {
     const std::size_t place = tied != nullptr ? place_by_index_[tied->index] : parameters_.size();
     const tensor_view& view = added.gradients;
     list_contents::entry entry{view.data,
@@ -140,11 +133,11 @@ class parameter_list {
     entry.active = tied == nullptr || tied->is_active;
     list_contents& list = access::edit(gradients_);
     list.prepare_to_append();
-    make_room(place_by_index_);
+    place_by_index_.make_room();
     if (tied != nullptr) {
       parameters_[place].repeats.push_back(size());
     } else {
-      make_room(parameters_);
+      parameters_.make_room();
       added.index = size();
       added.weights.name = added.gradients.name = {};  // the list keeps the name
       is_stale_ = true;
@@ -155,7 +148,7 @@ class parameter_list {
     }
     list.append(std::move(entry));
     list.source = source_;
-    place_by_index_.push_back(place);
+    place_by_index_.push_back(+place);
     ++version_;
   }
 
@@ -176,36 +169,25 @@ class parameter_list {
   }
 
  private:
-  struct range {
-    std::uintptr_t end;
-    std::size_t index;
-    const char* role;
-  };
-
   void require_free(const parameter& tensor, const tensor_view& named) const {
-    tensor.for_each_buffer([&](const char* role, const tensor_view& view) {
-      if (view.count == 0) return;
-      const auto found = find_overlap(taken_, begin_of(view), end_of(view), [](const range& r) { return r.end; });
-      if (found != taken_.end())
-        fail("the ", role, " of ", detail::describe(named), " overlap the ", found->second.role, " of ",
-             describe(found->second.index),
+    for (const auto& [role, view] : tensor.buffers(true))
+      if (const range_map::range* other = taken_.find(view))
+        fail("the ", role, " of ", detail::describe(named), " overlap the ", other->role, " of ",
+             describe(other->index),
              ": give separate buffers, or for tied weights the same weights, gradients and options");
-    });
   }
 
   void take(const parameter& tensor) {
-    tensor.for_each_buffer([&](const char* role, const tensor_view& view) {
-      if (view.count != 0) taken_.emplace(begin_of(view), range{end_of(view), tensor.index, role});
-    });
+    for (const auto& [role, view] : tensor.buffers(true)) taken_.add(view, tensor.index, role);
   }
 
-  std::vector<parameter> parameters_;
-  std::vector<std::size_t> place_by_index_;
-  const std::shared_ptr<tensor_list> source_ = std::make_shared<tensor_list>();
+  sequence<parameter> parameters_;
+  sequence<std::size_t> place_by_index_;
+  const std::shared_ptr<tensor_list> source_{new tensor_list};
   tensor_list& gradients_ = *source_;
   std::uint64_t version_ = 0;
   /// Every buffer by its address, unless it is stale.
-  std::map<std::uintptr_t, range> taken_;
+  range_map taken_;
   bool is_stale_ = false;
 };
 

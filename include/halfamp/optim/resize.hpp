@@ -4,7 +4,7 @@
 #include <halfamp/core/memory_space.hpp>
 #include <halfamp/optim/parameter_list.hpp>
 
-#include <algorithm>
+#include <vector>
 
 namespace halfamp::detail {
 

@@ -11,7 +11,7 @@ class state_arena {
   /// Not initialised, and null for no elements. It begins as many elements past a sector's border as `beside` does, so
   /// that a kernel can align both at once.
   template <class T>
-  std::shared_ptr<T> take(memory_space& space, const tensor_view& beside) {
+  HALFAMP_DETAIL_APART std::shared_ptr<T> take(memory_space& space, const tensor_view& beside) {
     if (beside.count == 0) return nullptr;
     const std::size_t phase = begin_of(beside) % 32 / size_of(beside.type);
     const std::size_t bytes = ((phase + beside.count) * sizeof(T) + line - 1) / line * line;

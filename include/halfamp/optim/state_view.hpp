@@ -4,6 +4,7 @@
 #include <halfamp/optim/parameter_list.hpp>
 
 #include <set>
+#include <vector>
 
 namespace halfamp {
 

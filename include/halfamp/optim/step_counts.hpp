@@ -22,11 +22,11 @@ struct shift_counts {
 class step_counts {
  public:
   /// Makes room for one more index than `used`. Its count is 0, and its address never changes.
-  std::int64_t* make(memory_space& space, std::size_t used) {
+  HALFAMP_DETAIL_APART std::int64_t* make(memory_space& space, std::size_t used) {
     if (used == pages_.size() * page) {
-      const auto added = space.allocate(page * sizeof(std::int64_t));
+      auto added = space.allocate(page * sizeof(std::int64_t));
       space.zero(added.get(), page * sizeof(std::int64_t));
-      pages_.push_back(added);
+      pages_.push_back(std::move(added));
     }
     return first_of(used / page) + used % page;
   }
@@ -45,7 +45,7 @@ class step_counts {
     return reinterpret_cast<std::int64_t*>(pages_[index].get());
   }
 
-  std::vector<std::shared_ptr<std::byte>> pages_;
+  sequence<std::shared_ptr<std::byte>> pages_;
 };
 
 }  // namespace halfamp::detail

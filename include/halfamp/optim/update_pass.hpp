@@ -59,7 +59,13 @@ struct step_inputs {
   }
 };
 
-template <class Update, int Moments>
+/// The moments that a signature has: all of its rule's, or none.
+template <class Signature>
+using moments_of =
+    std::make_integer_sequence<int,
+                               Signature::reads(first_moment_operand) ? Signature::operands - first_moment_operand : 0>;
+
+template <class Update>
 struct update_tensor {
   Update update;
   step_info info;
@@ -71,7 +77,7 @@ struct update_tensor {
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     if (!is_skipped) {
       HALFAMP_DETAIL_UNROLL
-      for (int i = 0; i < run.packs(); ++i) update_pack(run, i, std::make_integer_sequence<int, Moments>{});
+      for (int i = 0; i < run.packs(); ++i) update_pack(run, i, moments_of<typename Run::signature>{});
     }
     if (zeroes_gradients) {
       HALFAMP_DETAIL_UNROLL
@@ -95,16 +101,32 @@ struct update_tensor {
   }
 };
 
-/// A rule's operands, of which only the first `Kept` moments are there.
-template <class Form, class Gradient, int Kept, int... Moment>
-auto updating_with(std::integer_sequence<int, Moment...>) ->
-    typename Form::template updating<in_out<Gradient>, std::conditional_t<(Moment < Kept), in_out<float>, absent>...>;
+template <class Form, class Gradient, class Moment, int... Each>
+auto updating_with(std::integer_sequence<int, Each...>) ->
+    typename Form::template updating<in_out<Gradient>, std::conditional_t<Each >= 0, Moment, void>...>;
 
-/// For one pair of types, and for all of the rule's moments or none.
-template <class Rule, class Form, class Gradient, int Moments>
+/// A signature for each form, and then, if the rule can do without its moments, each again with none.
+template <class Rule, class Gradient, class... Forms>
+auto update_signatures(form_list<Forms...>) {
+  constexpr std::make_integer_sequence<int, moment_count<Rule>> each;
+  if constexpr (has_optional_moments<Rule>) {
+    return one_of<decltype(updating_with<Forms, Gradient, in_out<float>>(each))...,
+                  decltype(updating_with<Forms, Gradient, absent>(each))...>{};
+  } else {
+    return one_of<decltype(updating_with<Forms, Gradient, in_out<float>>(each))...>{};
+  }
+}
+
+template <class Rule>
+std::uint8_t kind_of_update(dtype weights, bool has_master, int moments) {
+  const int forms = weights == dtype::bfloat16 ? 2 : 1;
+  return static_cast<std::uint8_t>((has_master ? 0 : forms - 1) + (moments < moment_count<Rule> ? forms : 0));
+}
+
+/// For one pair of types.
+template <class Rule, class Weight, class Gradient>
 struct update_pass {
-  using signatures =
-      one_of<decltype(updating_with<Form, Gradient, Moments>(std::make_integer_sequence<int, moment_count<Rule>>{}))>;
+  using signatures = decltype(update_signatures<Rule, Gradient>(forms_of<Weight>{}));
   using partial = no_result;
   using settings = tensor_settings<Rule>;
   using update = decltype(rule_at(std::declval<const Rule&>(), 1));
@@ -123,7 +145,7 @@ struct update_pass {
     const step_info info{rate_product(group.lr, tensor.lr_scale),
                          to_bits(tensor.weight_decay) >> 31 != 0 ? group.weight_decay : tensor.weight_decay,
                          *tensor.steps + 1};
-    return update_tensor<update, Moments>{
+    return update_tensor<update>{
         tensor.group == first_group && info.step == step ? update{usual} : rule_at(group.rule, info.step),
         info,
         factor,

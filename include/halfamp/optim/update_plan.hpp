@@ -10,58 +10,52 @@ namespace halfamp::detail {
 template <class Engine, class Rule>
 class update_plan {
  public:
-  template <class Form, class Gradient>
+  static constexpr std::size_t none = ~std::size_t{0};
+
+  template <class Weight, class Gradient>
   void offer() {
-    offer<Form, Gradient, moment_count<Rule>>();
-    if constexpr (has_optional_moments<Rule>) offer<Form, Gradient, 0>();
+    batch_of(dtype_of<Weight>, dtype_of<Gradient>).launch = launch<update_pass<Rule, Weight, Gradient>>;
   }
 
   /// Does nothing while the tensors are as they were.
   void refresh(const parameter_list& parameters, const group_table<Rule>& groups) {
     if (version_ == parameters.version()) return;
     for (batch& each : batches_) each.rows.clear();
-    first_const_.reset();
+    first_const_ = none;
     for (const parameter& tensor : parameters.all()) {
       if (!tensor.is_active) continue;
-      if (!tensor.has_writable_gradients && !first_const_) first_const_ = tensor.index;
+      if (!tensor.has_writable_gradients && first_const_ == none) first_const_ = tensor.index;
       auto added = tensor.row_with<update_row<Rule>>(tensor.gradients.data);
       for (int i = 0; i < tensor.moments && i < moment_count<Rule>; ++i)
         added.data[first_moment_operand + i] = tensor.state.moments[static_cast<std::size_t>(i)].get();
-      added.kind = 0;
+      added.kind = kind_of_update<Rule>(tensor.weights.type, tensor.has_master, tensor.moments);
       const std::optional<double>& decay = tensor.options.weight_decay;
       added.settings = {groups[tensor.options.group].memory(), tensor.steps, convert<float>(tensor.options.lr_scale),
                         decay ? detail::bit_cast<float>(opaque_bits(convert<float>(*decay)) << 1 >> 1) : -1.0F};
-      append_row(find({tensor.weights.type, tensor.gradients.type, tensor.moments})->rows, added);
+      append_row(batch_of(tensor.weights.type, tensor.gradients.type).rows, added);
     }
     version_ = parameters.version();
   }
 
-  /// The first active tensor whose gradients cannot be written.
-  [[nodiscard]] const std::optional<std::size_t>& first_const() const { return first_const_; }
+  /// The first active tensor whose gradients cannot be written, or `none`.
+  [[nodiscard]] std::size_t first_const() const { return first_const_; }
 
   void run(Engine& engine, step_inputs<Rule> inputs) const {
     const batch* last = nullptr;
     for (const batch& each : batches_)
-      if (!each.rows.empty()) last = &each;
+      if (each.rows.size() != 0) last = &each;
     inputs.is_last = true;
     if (last == nullptr) return engine.once(inputs);
     for (const batch& each : batches_) {
       inputs.is_last = &each == last;
-      if (!each.rows.empty()) each.launch(engine, each.rows, inputs);
+      if (each.rows.size() != 0) each.launch(engine, each.rows.view(), inputs);
     }
   }
 
  private:
-  struct types {
-    dtype weights, gradients;
-    int moments;
-    bool operator==(const types&) const = default;
-  };
-
   struct batch {
-    types key;
-    void (*launch)(Engine&, std::span<const update_row<Rule>>, const step_inputs<Rule>&);
-    std::vector<update_row<Rule>> rows;
+    void (*launch)(Engine&, std::span<const update_row<Rule>>, const step_inputs<Rule>&) = nullptr;
+    sequence<update_row<Rule>> rows;
   };
 
   template <class Pass>
@@ -69,21 +63,14 @@ class update_plan {
     engine.reduce(rows, typename Pass::maker{inputs}, inputs);
   }
 
-  template <class Form, class Gradient, int Moments>
-  void offer() {
-    const types key{dtype_of<typename Form::weight>, dtype_of<Gradient>, Moments};
-    if (find(key) == nullptr) batches_.push_back({key, launch<update_pass<Rule, Form, Gradient, Moments>>, {}});
+  batch& batch_of(dtype weights, dtype gradients) {
+    const auto number = [](dtype type) { return type == dtype::float32 ? 0 : type == dtype::float16 ? 1 : 2; };
+    return batches_[3 * number(weights) + number(gradients)];
   }
 
-  batch* find(const types& key) {
-    for (batch& each : batches_)
-      if (each.key == key) return &each;
-    return nullptr;
-  }
-
-  std::vector<batch> batches_;
+  batch batches_[9];
   std::uint64_t version_ = 0;
-  std::optional<std::size_t> first_const_;
+  std::size_t first_const_ = none;
 };
 
 }  // namespace halfamp::detail

@@ -5,8 +5,6 @@
 #include <halfamp/core/memory_space.hpp>
 #include <halfamp/core/warning.hpp>
 
-#include <map>
-
 namespace halfamp::detail {
 
 /// Each kind of warning comes once.
@@ -34,22 +32,16 @@ class verdict_watch {
   }
 
  private:
-  struct extent {
-    std::uintptr_t end;
-    dtype type;
-  };
-
-  void inspect_list(const list_reference& reference, const std::shared_ptr<list_contents>& gradients) {
+  HALFAMP_DETAIL_APART void inspect_list(const list_reference& reference,
+                                         const std::shared_ptr<list_contents>& gradients) {
     const auto checked = reference.get();
     if (checked == gradients || (!checked && !reference.was_empty())) return;
     if (checked && checked == covering_.get() && gradients == covered_.get()) return;
 
-    std::map<std::uintptr_t, extent> read;
-    if (checked)
-      checked->for_each_used(
-          [&](std::size_t, const tensor_view& view) { read[begin_of(view)] = {end_of(view), view.type}; });
+    range_map read;
+    if (checked) checked->for_each_used([&](std::size_t index, const tensor_view& view) { read.add(view, index); });
     gradients->for_each_used([&](std::size_t index, const tensor_view& view) {
-      const std::size_t covered = elements_read(read, view);
+      const std::size_t covered = elements_read(checked.get(), read, view);
       if (warned_of_unchecked_ || covered == view.count) return;
       warn(concat("step() applies the gradients of ", gradients->describe(index), ", which its verdict has not checked",
                   covered == 0 ? "" : concat(" from element ", covered, " on"),
@@ -61,12 +53,13 @@ class verdict_watch {
   }
 
   /// How many of a tensor's first elements were read, whole or in pieces, as its own type.
-  static std::size_t elements_read(const std::map<std::uintptr_t, extent>& read, const tensor_view& view) {
+  static std::size_t elements_read(const list_contents* checked, const range_map& read, const tensor_view& view) {
     std::uintptr_t reached = begin_of(view);
-    auto piece = find_overlap(read, reached, reached + 1, [](const extent& other) { return other.end; });
-    for (; piece != read.end() && piece->first <= reached && piece->second.type == view.type && reached < end_of(view);
-         ++piece)
-      reached = piece->second.end;
+    while (reached < end_of(view)) {
+      const range_map::range* piece = read.find(reached, reached + 1);
+      if (piece == nullptr || checked->entries[piece->index].type != view.type) break;
+      reached = piece->end;
+    }
     return (std::min(reached, end_of(view)) - begin_of(view)) / size_of(view.type);
   }
 

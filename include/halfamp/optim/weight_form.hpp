@@ -68,6 +68,15 @@ struct weight_form {
   }
 };
 
+template <class... Forms>
+struct form_list {};
+
+/// The forms that weights of one type can have.
+template <class Weight>
+using forms_of = std::conditional_t<std::is_same_v<Weight, bfloat16>,
+                                    form_list<weight_form<bfloat16, true>, weight_form<bfloat16, false>>,
+                                    form_list<weight_form<Weight, !std::is_same_v<Weight, float>>>>;
+
 // `Signature<Form>` for the forms that have a master copy, and for all. `kind_of_form` gives a row's kind in either.
 template <template <class> class Signature>
 using for_master_forms = one_of<Signature<weight_form<float16, true>>, Signature<weight_form<bfloat16, true>>>;

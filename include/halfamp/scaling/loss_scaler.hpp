@@ -30,11 +30,15 @@ class loss_scaler {
 
  public:
   /// Refuses a bad rule.
-  explicit loss_scaler(const Executor& exec, const scale_rule& rule = {})
-      : exec_(exec), rule_(rule), slot_(std::make_unique<detail::slot>(detail::access::inside(exec))) {
+  HALFAMP_DETAIL_APART explicit loss_scaler(const Executor& exec, const scale_rule& rule = {})
+      : exec_(exec), rule_(rule), slot_(detail::slot::make(detail::access::inside(exec))) {
     detail::require_not_capturing(exec, "a loss_scaler is being made");
     write(halfamp::initial_state<Scale>(rule));
   }
+
+  loss_scaler(loss_scaler&&) noexcept = default;
+  loss_scaler& operator=(loss_scaler&&) noexcept = default;
+  HALFAMP_DETAIL_APART ~loss_scaler() = default;
 
   /// Waits.
   [[nodiscard]] Scale scale() const { return state().scale; }
@@ -209,7 +213,7 @@ class loss_scaler {
 
   Executor exec_;
   scale_rule rule_;
-  std::unique_ptr<detail::slot> slot_;
+  std::shared_ptr<detail::slot> slot_;
   detail::step_record record_;
   detail::rank_exchange exchange_;
   bool captured_ = false;
