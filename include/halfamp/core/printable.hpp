@@ -1,7 +1,7 @@
 // Users' names as valid UTF-8 on one line, with nothing that a terminal would obey.
 #pragma once
 
-#include <halfamp/core/config.hpp>
+#include <halfamp/core/error.hpp>
 
 #include <algorithm>
 #include <string>
@@ -62,6 +62,16 @@ inline std::string printable(std::string_view text) {
     const int code = control_code(character);
     return code < 0 ? std::string{character} : escape_of(code);
   });
+}
+
+/// With its quotes. It can also stand inside an HTML script element.
+inline std::string json_string(std::string_view text) {
+  const auto write = [](std::string_view character) {
+    if (character == "\"" || character == "\\") return concat('\\', character);
+    const int code = character == "<" ? '<' : control_code(character);
+    return code < 0 ? std::string{character} : escape_of(code);
+  };
+  return concat('"', map_characters(text, write), '"');
 }
 
 }  // namespace halfamp::detail

@@ -6,16 +6,6 @@
 namespace halfamp {
 namespace detail {
 
-/// With its quotes. It can also stand inside an HTML script element.
-inline std::string json_string(std::string_view text) {
-  const auto write = [](std::string_view character) {
-    if (character == "\"" || character == "\\") return concat('\\', character);
-    const int code = character == "<" ? '<' : control_code(character);
-    return code < 0 ? std::string{character} : escape_of(code);
-  };
-  return concat('"', map_characters(text, write), '"');
-}
-
 /// One object, written field by field.
 class json_line {
  public:

@@ -2,22 +2,17 @@
 #pragma once
 
 #include <halfamp/interop/onnx/tensors.hpp>
+#include <halfamp/interop/staged_file.hpp>
 
 #include <google/protobuf/io/zero_copy_stream_impl.h>
 
-#include <cerrno>
 #include <fstream>
 #include <optional>
-#include <random>
 
 namespace halfamp::detail {
 
-namespace fs = std::filesystem;
-
 inline constexpr std::size_t largest_protobuf = std::numeric_limits<int>::max();
 inline constexpr int file_buffer_bytes = 1 << 18;
-
-inline std::string last_system_error() { return std::generic_category().message(errno); }
 
 /// With links followed as far as the path exists.
 inline fs::path real_path(const fs::path& path) {
@@ -92,53 +87,6 @@ inline void read_model_file(const fs::path& file, onnx_source& source) {
   }
 }
 
-/// A file that is written beside its place, and moved there by `commit`. Without that it is removed.
-class staged_file {
- public:
-  explicit staged_file(fs::path target) : target_(std::move(target)) {
-    std::error_code failure;
-    const fs::file_status old = fs::status(target_, failure);
-    if (fs::exists(old) && !fs::is_regular_file(old)) refuse("it is a folder or a device; name a file");
-    staged_.path = target_.parent_path() / concat(".halfamp-", std::random_device{}(), ".tmp");
-    out_.open(staged_.path, std::ios::binary);
-    if (!out_) refuse(last_system_error());
-    if (fs::exists(old)) fs::permissions(staged_.path, old.permissions(), failure);
-  }
-
-  staged_file(const staged_file&) = delete;
-  staged_file& operator=(const staged_file&) = delete;
-
-  std::ostream& out() { return out_; }
-
-  void close() {
-    out_.close();
-    if (!out_) refuse(last_system_error());
-  }
-
-  void commit() {
-    std::error_code failure;
-    fs::rename(staged_.path, target_, failure);
-    if (failure) refuse(failure.message());
-  }
-
- private:
-  [[noreturn]] void refuse(std::string_view why) const { fail("cannot write '", target_.string(), "': ", why); }
-
-  /// A member, so that the file is also removed when the constructor throws.
-  struct temporary {
-    fs::path path;
-
-    ~temporary() {
-      std::error_code ignored;
-      fs::remove(path, ignored);
-    }
-  };
-
-  fs::path target_;
-  temporary staged_;
-  std::ofstream out_;
-};
-
 /// A name for the data of `file` that no loaded file has, so that the loaded model is whole until it is replaced.
 inline fs::path data_file_for(const fs::path& file, const onnx_source& source) {
   for (int attempt = 1;; ++attempt) {
@@ -150,8 +98,8 @@ inline fs::path data_file_for(const fs::path& file, const onnx_source& source) {
 }
 
 /// Writes the data of the external tensors and points them at it. One that has raw data is new, and gives that up.
-inline void write_external_data(std::span<pb::TensorProto* const> tensors, const onnx_source& source, std::ostream& out,
-                                const std::string& location) {
+inline void write_external_data(std::span<pb::TensorProto* const> tensors, const onnx_source& source,
+                                const staged_file& out, const std::string& location) {
   std::size_t end = 0;
   std::map<const std::byte*, std::size_t> offsets;  // tensors that shared their data still do
   for (pb::TensorProto* tensor : tensors) {
@@ -162,8 +110,7 @@ inline void write_external_data(std::span<pb::TensorProto* const> tensors, const
     const std::size_t next = (end + alignment - 1) / alignment * alignment;
     const std::size_t offset = is_new ? next : offsets.emplace(bytes.data(), next).first->second;
     if (offset == next) {
-      out << std::string(next - end, '\0');
-      out.write(reinterpret_cast<const char*>(bytes.data()), static_cast<std::streamsize>(bytes.size()));
+      out.write_at(next, bytes);
       end = next + bytes.size();
     }
     tensor->clear_external_data();
@@ -176,6 +123,7 @@ inline void write_external_data(std::span<pb::TensorProto* const> tensors, const
     }
     tensor->clear_raw_data();
   }
+  out.resize(end);  // the last tensor may be empty
 }
 
 /// Returns the path of the data file, if it wrote one.
@@ -191,18 +139,18 @@ inline fs::path write_model_file(const fs::path& file, pb::ModelProto& model, co
   if (!external.empty()) {
     data = data_file_for(file, source);
     staged_file& staged = data_file.emplace(data);
-    write_external_data(external, source, staged.out(), data.filename().string());
-    staged.close();
+    write_external_data(external, source, staged, data.filename().string());
+    staged.finish();
   }
   if (model.ByteSizeLong() > largest_protobuf) {
     fail("cannot write '", file.string(), "': it would pass 2 GiB; save the weights of '", source.name,
          "' as external data");
   }
   {
-    google::protobuf::io::OstreamOutputStream stream(&model_file.out(), file_buffer_bytes);
-    if (!model.SerializeToZeroCopyStream(&stream)) model_file.out().setstate(std::ios::failbit);
+    google::protobuf::io::FileOutputStream stream(model_file.descriptor(), file_buffer_bytes);
+    if (!model.SerializeToZeroCopyStream(&stream) || !stream.Flush()) model_file.refuse(last_system_error());
   }
-  model_file.close();
+  model_file.finish();
   if (data_file) data_file->commit();
   model_file.commit();
   return data;
