@@ -27,6 +27,14 @@ if onnx_proto_dep.found() and protobuf_dep.found()
   meson.override_dependency('halfamp-onnx', halfamp_onnx_dep)
 endif
 
+# What <halfamp/interop/safetensors.hpp> includes.
+halfamp_checkpoints_dep = dependency('', required: false)
+json_dep = dependency('nlohmann_json', version: '>=3.9', include_type: 'system', required: get_option('checkpoints'))
+if json_dep.found()
+  halfamp_checkpoints_dep = declare_dependency(dependencies: [halfamp_dep, json_dep])
+  meson.override_dependency('halfamp-checkpoints', halfamp_checkpoints_dep)
+endif
+
 if meson.is_subproject()
   subdir_done()
 endif

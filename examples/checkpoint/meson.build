@@ -1,7 +1,11 @@
+if not halfamp_checkpoints_dep.found()
+  subdir_done()
+endif
+
 checkpoint = executable(
   'checkpoint',
   'checkpoint.cpp',
-  dependencies: trainer_dep,
+  dependencies: [trainer_dep, halfamp_checkpoints_dep],
   override_options: ['b_ndebug=true', 'optimization=1'],
   build_by_default: false,
 )

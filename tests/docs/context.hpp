@@ -40,6 +40,11 @@ extern std::vector<halfamp::float8_e4m3> target;
 extern decltype(halfamp::make_delayed_scaler<halfamp::float8_e4m3>(exec)) scaler;
 }  // namespace fp8_page
 
+namespace checkpoints_page {
+extern halfamp::adamw<halfamp::cpu_executor> opt;
+void store(std::string_view name, const void* data, std::size_t bytes);
+}  // namespace checkpoints_page
+
 namespace trouble_page {
 extern halfamp::tensor_list gradients;
 void optimize(const halfamp::verdict&);

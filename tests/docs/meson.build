@@ -4,8 +4,13 @@ pages = run_command('sh', '-c', 'echo ../../README.md ../../docs/*.md', check: t
 snippets = {'snippets.c': {'dependencies': halfamp_dep, 'link_with': c_api_library}}
 snippets += {
   'snippets.cpp': {
-    'dependencies': [halfamp_dep, openmp_dep, halfamp_onnx_dep] + (have_mpi ? [mpi_dep] : []),
-    'cpp_args': ['-w'] + (have_mpi ? ['-DWITH_MPI'] : []) + (halfamp_onnx_dep.found() ? ['-DWITH_ONNX'] : []),
+    'dependencies': [halfamp_dep, openmp_dep, halfamp_onnx_dep, halfamp_checkpoints_dep] + (have_mpi ? [mpi_dep] : []),
+    'cpp_args': [
+      '-w',
+      have_mpi ? '-DWITH_MPI' : [],
+      halfamp_onnx_dep.found() ? '-DWITH_ONNX' : [],
+      halfamp_checkpoints_dep.found() ? '-DWITH_CHECKPOINTS' : [],
+    ],
   },
 }
 if have_cuda

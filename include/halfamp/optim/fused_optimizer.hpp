@@ -171,8 +171,10 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
     const optimizer_options options = groups_.checked(rule, given);
     detail::require_not_capturing(state().exec, what);
     const auto commit = [&] { groups_.set(engine(), group, rule, options); };
-    if constexpr (detail::has_optional_moments<Rule>)
-      if (needs > had) return state().provide_moments(group, needs, commit);
+    if constexpr (detail::has_optional_moments<Rule>) {
+      const auto in_group = [&](const detail::parameter& tensor) { return tensor.options.group == group; };
+      if (needs > had) return state().provide_moments(in_group, needs, commit);
+    }
     commit();
   }
 
@@ -181,6 +183,7 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
   friend detail::add_forms<fused_optimizer>;
 
   [[nodiscard]] detail::optimizer_state<Executor>& inside() const { return state(); }
+  [[nodiscard]] detail::group_table<Rule>& edit() { return groups_; }
 
   [[nodiscard]] detail::optimizer_state<Executor>& state() const {
     if (!state_) detail::fail("this optimizer was moved from: use the one that it was moved to");

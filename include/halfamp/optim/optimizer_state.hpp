@@ -24,7 +24,7 @@ class optimizer_state {
   }
 
   const Executor exec;
-  const std::uint64_t seed;
+  std::uint64_t seed;
   const bool rounds_at_random, drops_masters;
   parameter_list parameters;
   running_average<engine_t<Executor>> average;
@@ -114,12 +114,10 @@ class optimizer_state {
     engine().accept_as_reachable(parameters.gradients());
   }
 
-  /// Gives a group's tensors the moments that its rule has come to need. `commit()` is called once all are allocated.
-  template <class Commit>
-  void provide_moments(std::size_t group, int moments, const Commit& commit) {
-    const auto lacks = [&](const parameter& tensor) {
-      return tensor.options.group == group && tensor.moments < moments;
-    };
+  /// Gives the chosen tensors the moments that they have come to need. `commit()` is called once all are allocated.
+  template <class Choose, class Commit>
+  void provide_moments(const Choose& chosen, int moments, const Commit& commit) {
+    const auto lacks = [&](const parameter& tensor) { return chosen(tensor) && tensor.moments < moments; };
     replace_states(
         lacks,
         [&](parameter& tensor) {
@@ -150,8 +148,12 @@ class optimizer_state {
                      tensor.state.average = arena_.take<float>(engine(), tensor.weights);
                      started.start(engine(), tensor);
                    },
-                   [&] { engine().once(assign<float>{&memory()->average_rate, convert<float>(1 - decay)}); });
+                   [&] { set_average_decay(decay); });
     average.turn_on();
+  }
+
+  void set_average_decay(double decay) {
+    engine().once(assign<float>{&memory()->average_rate, convert<float>(1 - decay)});
     average_decay_ = decay;
   }
 

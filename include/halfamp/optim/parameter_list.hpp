@@ -30,6 +30,8 @@ struct parameter {
   /// The first index that it was added under, and the others.
   std::size_t index = 0;
   sequence<std::size_t> repeats = {};
+  /// The index that it had in the run that it resumes, which goes on choosing its random bits.
+  std::optional<std::size_t> saved_index = {};
 
   struct buffer {
     const char* role;
@@ -64,7 +66,7 @@ struct parameter {
   [[nodiscard]] Row row_with(Others*... others) const {
     return {{const_cast<void*>(weights.data), state.master.get(), const_cast<std::remove_const_t<Others>*>(others)...},
             weights.count,
-            static_cast<std::uint32_t>(index),
+            static_cast<std::uint32_t>(saved_index.value_or(index)),
             kind_of_form(weights.type, has_master)};
   }
 };

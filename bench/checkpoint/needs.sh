@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+debian nlohmann-json3-dev

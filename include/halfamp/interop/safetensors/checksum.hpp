@@ -1,0 +1,81 @@
+// The checksum of a stored array. It is a sum, so threads or ranks may each take any piece and add their results.
+#pragma once
+
+#include <halfamp/core/config.hpp>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace halfamp::detail::safetensors {
+
+static_assert(std::endian::native == std::endian::little, "checkpoints need a little-endian processor");
+
+/// Fletcher's two sums over the 32-bit words w[1], w[2], ... of some bytes, modulo 2^64. Any change to one or two words
+/// of 16 GiB changes them.
+struct checksum {
+  /// Of w[i], and of i × w[i].
+  std::uint64_t sum = 0, weighted = 0;
+
+  /// Takes in the bytes that lie at `offset` in the array.
+  void add(std::uint64_t offset, std::span<const std::byte> bytes) {
+    std::size_t done = 0;
+    const auto add_bytes = [&](std::size_t end) {
+      for (; done < end; ++done) {
+        const std::uint64_t part = std::to_integer<std::uint64_t>(bytes[done]) << (offset + done) % 4 * 8;
+        *this += {part, part * ((offset + done) / 4 + 1)};
+      }
+    };
+    add_bytes(std::min<std::size_t>(-offset % 4, bytes.size()));
+    const std::size_t rounds = (bytes.size() - done) / round_bytes;
+    add_rounds((offset + done) / 4 + 1, bytes.data() + done, rounds);
+    done += rounds * round_bytes;
+    add_bytes(bytes.size());
+  }
+
+  void operator+=(const checksum& piece) {
+    sum += piece.sum;
+    weighted += piece.weighted;
+  }
+
+  /// 32 hexadecimal digits, always, so that a header's size is known before the data is read.
+  [[nodiscard]] std::string text() const {
+    std::string digits;
+    for (const std::uint64_t half : {sum, weighted})
+      for (int shift = 60; shift >= 0; shift -= 4) digits += "0123456789abcdef"[half >> shift & 15];
+    return digits;
+  }
+
+ private:
+  static constexpr std::size_t round_bytes = 32;
+
+  /// Needs only additions of 16 bytes, which every processor has. A lane holds two words: their high one is summed
+  /// apart as well, and taken out at the end. A sum of running sums counts each word once for each round that is left.
+  void add_rounds(std::uint64_t first_word, const std::byte* bytes, std::size_t rounds) {
+    using lanes [[gnu::vector_size(16)]] = std::uint64_t;
+    struct sums {
+      lanes both, high, both_again, high_again;
+    } a{}, b{};
+    for (const std::byte* end = bytes + rounds * round_bytes; bytes != end; bytes += round_bytes) {
+      lanes x, y;
+      __builtin_memcpy(&x, bytes, sizeof x);
+      __builtin_memcpy(&y, bytes + sizeof x, sizeof y);
+      a.both_again += a.both += x;
+      b.both_again += b.both += y;
+      a.high_again += a.high += x >> 32;
+      b.high_again += b.high += y >> 32;
+    }
+    std::uint64_t word = first_word + rounds * 8;
+    const auto add_words = [&](std::uint64_t once, std::uint64_t again) { *this += {once, word++ * once - 8 * again}; };
+    const sums both_halves[] = {a, b};
+    for (const sums& each : both_halves)
+      for (int lane = 0; lane < 2; ++lane) {
+        add_words(each.both[lane] - (each.high[lane] << 32), each.both_again[lane] - (each.high_again[lane] << 32));
+        add_words(each.high[lane], each.high_again[lane]);
+      }
+  }
+};
+
+}  // namespace halfamp::detail::safetensors

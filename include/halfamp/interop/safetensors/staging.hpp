@@ -1,0 +1,64 @@
+// How the host reaches the arrays of an executor, and the buffers that they stream through.
+#pragma once
+
+#include <halfamp/cpu/executor.hpp>
+
+namespace halfamp::detail::safetensors {
+
+/// What one thread reads, or one copy moves, before it turns to the next piece.
+inline constexpr std::size_t piece_bytes = std::size_t{4} << 20;
+/// Stays in a core's cache between being copied and being summed.
+inline constexpr std::size_t cached_bytes = std::size_t{256} << 10;
+inline constexpr int max_threads = 16;
+
+class staging {
+ public:
+  template <executor Executor>
+  explicit staging(const Executor& exec) : space(engine_of(exec)), is_host(std::is_same_v<Executor, cpu_executor>) {
+    if constexpr (std::is_same_v<Executor, cpu_executor>) {
+      threads_ = exec.threads();
+    } else if (team_ != nullptr) {
+      threads_ = team_->default_size();
+    }
+  }
+
+  memory_space& space;
+  /// Whether the system can read and write the arrays themselves.
+  const bool is_host;
+
+  /// Two pieces: the second is for what a conversion makes of the first.
+  [[nodiscard]] std::byte* buffer() const { return buffer_.get(); }
+
+  /// Calls `work(index, offset, bytes, scratch)`, which must not throw, for each piece of `count` arrays of
+  /// `size(index)` bytes. Threads take the pieces in order, and each has `cached_bytes` of scratch. Allocates nothing.
+  template <class Size, class Work>
+  void share_pieces(std::size_t count, const Size& size, const Work& work) const {
+    std::mutex mutex;
+    std::size_t next = 0;
+    std::uint64_t done = 0;
+    const auto run = [&](std::size_t thread) {
+      for (;;) {
+        std::unique_lock lock{mutex};
+        for (; next < count && done >= size(next); done = 0) ++next;
+        if (next == count) return;
+        const std::size_t index = next, bytes = std::min<std::uint64_t>(piece_bytes, size(next) - done);
+        const std::uint64_t offset = std::exchange(done, done + bytes);
+        lock.unlock();
+        work(index, offset, bytes, buffer() + thread * cached_bytes);
+      }
+    };
+    const int threads = std::min(threads_, max_threads);
+    if (threads <= 1) return run(0);
+    const auto call = [](const void* context, std::size_t thread) { (*static_cast<decltype(&run)>(context))(thread); };
+    team_->share(threads, static_cast<std::size_t>(threads), call, &run);
+  }
+
+ private:
+  static_assert(max_threads * cached_bytes <= 2 * piece_bytes);
+
+  const thread_team* team_ = program_team.load();
+  int threads_ = 1;
+  std::unique_ptr<std::byte[]> buffer_{new std::byte[2 * piece_bytes]};
+};
+
+}  // namespace halfamp::detail::safetensors

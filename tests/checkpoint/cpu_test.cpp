@@ -1,0 +1,2 @@
+#include "checkpoint/file_cases.hpp"
+#include "checkpoint/resume_cases.hpp"

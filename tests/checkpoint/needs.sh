@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+debian nlohmann-json3-dev || true # without these the tests are skipped
+(pypi safetensors numpy) || true
