@@ -5,3 +5,7 @@
 #include "libtorch/scaler_cases.hpp"
 
 test::grad_scaler test::plain_scaler(double scale) { return grad_scaler{{.initial = scale}}; }
+
+halfamp::libtorch::sgd test::plain_fused_descent(std::vector<torch::Tensor> parameters) {
+  return halfamp::libtorch::sgd{std::move(parameters), 1.0};
+}

@@ -25,3 +25,30 @@ TEST_CASE("the kernels follow libtorch's current stream" *
     scaler.update();
   }
 }
+
+TEST_CASE("optimizers from a file that g++ compiled get this file's kernels, and step on any device") {
+  CHECK_UNARY(halfamp::detail::aten::adamw_kind::make_for_cuda.load() != nullptr);
+  CHECK_UNARY(halfamp::detail::aten::sgd_kind::make_for_cuda.load() != nullptr);
+  const auto here = test::with_gradient(test::tensor({12}, torch::kHalf));
+  const auto on_host = test::with_gradient(test::tensor({16}).cpu());
+  auto optimizer = test::plain_fused_descent({here, on_host});
+  auto scaler = test::plain_scaler(4);
+  CHECK_UNARY(scaler.step(optimizer));
+  CHECK_EQ(scaler.last_verdict().norm, 5);
+  CHECK_EQ(test::values(here), test::numbers{-3});
+  CHECK_EQ(test::values(on_host), test::numbers{-4});
+}
+
+TEST_CASE("a fused step follows libtorch's current stream" *
+          doctest::skip(std::getenv("HALFAMP_TEST_DEVICE") == nullptr)) {
+  const auto weights = test::with_gradient(at::zeros({1 << 26}, test::device()));
+  auto optimizer = test::plain_fused_descent({weights});
+  for (int round = 1; round <= 4; ++round) {
+    torch::cuda::synchronize();
+    const c10::cuda::CUDAStreamGuard on_stream{c10::cuda::getStreamFromPool()};
+    weights.grad().zero_();
+    for (int i = 0; i < 200; ++i) weights.grad().add_(1);
+    optimizer.step();
+    CHECK_EQ(weights.max().item<float>(), -200 * round);
+  }
+}

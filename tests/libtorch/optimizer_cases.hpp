@@ -188,7 +188,7 @@ TEST_CASE("a parameter that is listed twice steps once, and gradients may share 
   optimizer.step();
   CHECK_EQ(values(at::cat({a, b})), numbers(8, -3));
   test::copy_through_a_file(optimizer, resumed);
-  resumed.step();
+  halfamp::libtorch::sgd{std::move(resumed)}.step();
   CHECK_EQ(values(at::cat({a, b})), numbers(8, -9));
 }
 
@@ -395,7 +395,7 @@ TEST_CASE("a veto skips the step of any optimizer, and leaves the scale alone") 
   }
 }
 
-TEST_CASE("a recorder knows that a fused step has left the gradients scaled") {
+TEST_CASE("a recorder knows that a fused step has left the gradients scaled, and counts vetoes") {
   torch::nn::Module net;
   const auto x = net.register_parameter("x", test::with_gradient({24, 32}));
   halfamp::libtorch::adamw optimizer{net.parameters()};
@@ -407,6 +407,10 @@ TEST_CASE("a recorder knows that a fused step has left the gradients scaled") {
   scaler.update();
   CHECK_EQ(recorder.read().totals.sample_scale, 8);
   CHECK_EQ(recorder.read().timeline[0].max_norm, 5);
+  scaler.step(optimizer, {.skip_above_norm = 1.0});
+  recorder.record(scaler);
+  scaler.update();
+  CHECK_EQ(recorder.read().totals.vetoed_steps, 1);
   x.grad().fill_(test::nan);
   scaler.step(optimizer);
   recorder.record(scaler);

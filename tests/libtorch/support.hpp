@@ -56,7 +56,8 @@ inline torch::optim::SGD descent(std::vector<torch::Tensor> parameters) {
   return torch::optim::SGD{std::move(parameters), 1.0};
 }
 
-/// Defined in the file that g++ compiles.
+// Defined in the file that g++ compiles.
 grad_scaler plain_scaler(double scale);
+halfamp::libtorch::sgd plain_fused_descent(std::vector<torch::Tensor> parameters);
 
 }  // namespace test
