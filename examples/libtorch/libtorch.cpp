@@ -6,7 +6,6 @@
 // <torch/torch.h> serves too, and takes longer to compile.
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
-#include <torch/optim/sgd.h>
 #include <torch/serialize.h>
 #include <CLI/CLI.hpp>
 
@@ -64,12 +63,13 @@ int main(int argc, char** argv) try {
   std::string folder, load_path, save_path;
   int steps = 1000;
   std::optional<double> max_norm;
-  bool trace = false;
+  bool trace = false, plain_sgd = false;
   app.add_option("--data", folder, "A folder with Fashion-MNIST's four files, gzipped or not");
   app.add_option("--steps", steps, "Batches of 64")->capture_default_str()->check(CLI::Range(1, 10000000));
   app.add_option("--max-norm", max_norm, "Clip the gradients to this norm");
   app.add_option("--load", load_path, "Start from these weights and this scaler")->check(CLI::ExistingFile);
   app.add_option("--save", save_path, "Write the weights and the scaler here, for torch.load");
+  app.add_flag("--sgd", plain_sgd, "Use libtorch's own SGD instead of halfamp's AdamW");
   app.add_flag("--trace", trace, "Print every step");
   CLI11_PARSE(app, argc, argv);
 
@@ -78,7 +78,9 @@ int main(int argc, char** argv) try {
   std::printf("Training on %s\n", task.name.c_str());
   at::manual_seed(0);
   Net net;
-  torch::optim::SGD optimizer{net.parameters(), torch::optim::SGDOptions{0.05}.momentum(0.9)};
+  halfamp::libtorch::adamw adamw{net.parameters(), torch::optim::AdamWOptions{3e-3}};
+  torch::optim::SGD sgd{net.parameters(), torch::optim::SGDOptions{0.05}.momentum(0.9)};
+  torch::optim::Optimizer& optimizer = plain_sgd ? static_cast<torch::optim::Optimizer&>(sgd) : adamw;
   halfamp::libtorch::grad_scaler scaler{{.growth_interval = 100}};
   if (!load_path.empty()) load(load_path, net, scaler);
 

@@ -34,8 +34,7 @@ def network():
     return nn.Sequential(layers | OrderedDict(c=nn.Flatten(), head=nn.Linear(576, 10)))
 
 
-def train_in_python(net, scaler, steps, max_norm):
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.05, momentum=0.9)
+def train_in_python(net, optimizer, scaler, steps, max_norm):
     applied = []
     optimizer.register_step_post_hook(lambda *_: applied.append(True))
     for step in range(steps):
@@ -53,13 +52,16 @@ def train_in_python(net, scaler, steps, max_norm):
         yield loss.item(), "applied" if applied else "skipped", scaler.get_scale()
 
 
-def compare(folder, steps, tolerance, max_norm=None, **rule):
+def compare(folder, steps, tolerance, sgd=True, max_norm=None, **rule):
     net, scaler = network(), torch.amp.GradScaler("cpu", **rule)
     torch.save({"model": dict(net.state_dict()), "scaler": scaler.state_dict()}, folder / "start.pt")
     options = ["--trace", f"--steps={steps}", f"--load={folder}/start.pt", f"--save={folder}/end.pt"]
-    output = subprocess.check_output([sys.argv[1], *options, *[f"--max-norm={max_norm}"] * bool(max_norm)], text=True)
+    options += ["--sgd"] * sgd + [f"--max-norm={max_norm}"] * bool(max_norm)
+    output = subprocess.check_output([sys.argv[1], *options], text=True)
     ours = [(float(a), b, float(c)) for a, b, c in re.findall(r"loss (\S+), (\w+), next scale (\S+)", output)]
-    theirs = list(train_in_python(net, scaler, steps, max_norm))
+    weights = net.parameters()
+    optimizer = torch.optim.SGD(weights, lr=0.05, momentum=0.9) if sgd else torch.optim.AdamW(weights, lr=3e-3)
+    theirs = list(train_in_python(net, optimizer, scaler, steps, max_norm))
 
     assert [step[1:] for step in ours] == [step[1:] for step in theirs], (ours, theirs)
     loss_gap = max(abs(a[0] - b[0]) for a, b in zip(ours, theirs, strict=True))
@@ -77,5 +79,7 @@ def compare(folder, steps, tolerance, max_norm=None, **rule):
 with tempfile.TemporaryDirectory() as scratch:
     skipped, accuracy = compare(Path(scratch), 200, 1e-6, init_scale=2.0**22, growth_interval=20)
     assert skipped[0] == 0 and skipped[-1] > 100 and accuracy > 70, (skipped, accuracy)
-    # The two sum a norm in different orders, and float16 magnifies that in time, so this run is short.
+    # The two sum a norm in different orders, and float16 magnifies that in time, so these runs are short.
     compare(Path(scratch), 20, 1e-3, max_norm=0.05, init_scale=1024.0)
+    skipped, _ = compare(Path(scratch), 20, 1e-3, sgd=False, max_norm=0.05, init_scale=2.0**22)
+    assert 0 < len(skipped) < 10, skipped
