@@ -128,7 +128,9 @@ TEST_CASE("work on a new stream follows the work on the old one inside a capture
 }
 
 TEST_CASE("work on another thread follows the work on cudaStreamPerThread") {
-  halfamp::loss_scaler scaler{test::executor{cudaStreamPerThread}, {.initial = 8}};
+  test::executor exec{cudaStreamPerThread};
+  exec.order_replays(true);
+  halfamp::loss_scaler scaler{exec, {.initial = 8}};
   const test::buffer<float> good{8}, bad{test::infinity};
   CHECK_UNARY(scaler.check(test::list_of(good)).get().finite);  // the next verdict gets this one's memory
   const auto verdict = scaler.check(test::list_of(bad));
@@ -159,7 +161,7 @@ TEST_CASE("a null stream means what it means in the file that gives it") {
   }
 }
 
-TEST_CASE("replays on any stream keep their order with an executor's other work") {
+TEST_CASE("replays keep their order with an executor's other work") {
   cudaStream_t a = test::new_stream(), b = test::new_stream();
   const test::buffer<float> bad{test::nan};
   test::executor exec{a};
@@ -169,6 +171,8 @@ TEST_CASE("replays on any stream keep their order with an executor's other work"
     scaler.update();
   };
   SUBCASE("a new stream follows a replay on the old one, which is gone by then") {
+    SUBCASE("with event nodes") { exec.order_replays(true); }
+    SUBCASE("without them") {}
     const test::captured_graph graph{step, a};
     graph.replay(a);
     test::check(cudaStreamDestroy(std::exchange(a, test::new_stream())));
@@ -176,12 +180,15 @@ TEST_CASE("replays on any stream keep their order with an executor's other work"
     CHECK_EQ(scaler.scale(), 4);
   }
   SUBCASE("a graph follows the work on the stream that was left inside its capture") {
+    SUBCASE("with event nodes") { exec.order_replays(true); }
+    SUBCASE("without them") {}
     const test::captured_graph graph{[&] { exec.set_stream(b), step(); }, b};
     graph.replay(b);
     test::check(cudaStreamSynchronize(b));
     CHECK_EQ(scaler.scale(), 4);
   }
-  SUBCASE("replays and direct calls take turns") {
+  SUBCASE("with event nodes, replays on any stream and direct calls take turns") {
+    exec.order_replays(true);
     const test::captured_graph graph{step, a};
     scaler.load({.scale = 64});
     graph.replay(b);
@@ -189,8 +196,7 @@ TEST_CASE("replays on any stream keep their order with an executor's other work"
     graph.replay(test::stream);
     CHECK_EQ(scaler.scale(), 8);
   }
-  SUBCASE("a graph holds only kernels if its order is left to the caller") {
-    exec.order_replays(false);
+  SUBCASE("unless asked, a graph holds only kernels, as a conditional node's body must") {
     const test::captured_graph graph{step, a};
     CHECK_EQ(graph.nodes(), 2);
     graph.replay(a);

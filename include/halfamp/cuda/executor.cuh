@@ -43,7 +43,8 @@ class cuda_executor {
   cuda_executor& operator=(const cuda_executor&) = default;
 
   /// Changes the stream of this handle, of its copies, and so of all that is built on it. The new stream waits for
-  /// this executor's earlier work, replays included, and the host does not. Refuses a stream of another device.
+  /// this executor's earlier work. The host waits for it only if that stream's capture has just begun. Refuses a stream
+  /// of another device.
   template <bool PerThread = detail::null_is_per_thread>
   void set_stream(cudaStream_t stream) {
     engine_->set_stream(detail::spelled_out(stream, PerThread));
@@ -58,9 +59,9 @@ class cuda_executor {
 
   [[nodiscard]] int device() const { return engine_->device; }
 
-  /// Graphs get event nodes that keep their replays in order with this executor's other work. With `false`, later
-  /// captures get none, as the body of a conditional node and a launch from the device require. That order is then
-  /// the caller's to keep.
+  /// With `true`, later captures get event nodes that keep their replays, on any stream, in order with this executor's
+  /// other work. The body of a conditional node cannot have those, nor a graph that the device launches. Without them,
+  /// replay on the executor's stream. The first host value after a change of stream then waits for the whole device.
   void order_replays(bool wanted) { engine_->order_replays(wanted); }
 
  private:

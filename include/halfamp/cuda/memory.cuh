@@ -18,7 +18,7 @@ class cuda_memory : public memory_space {
     if (capture_of(stream))
       fail("a cuda_executor is being made while its stream is captured: do that before the capture begins");
     // An allocation may wait for the device, and so for a collective that waits for this rank. Checks make none.
-    exchange_memory(std::size_t{1} << 20);
+    exchange_memory(std::size_t{8192} * 160);
   }
 
   const int device = context_.ordinal();
@@ -163,6 +163,7 @@ class cuda_memory : public memory_space {
   void copy_and_wait(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind) {
     const cudaStream_t stream = ordered(this_call());
     const relaxed_capture_scope relaxed;
+    stream_.wait_for_left_replays();
     check_cuda(cudaMemcpyAsync(to, from, bytes, kind, stream), "cudaMemcpyAsync");
     check_cuda(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
   }

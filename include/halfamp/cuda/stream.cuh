@@ -43,6 +43,11 @@ class stream_mark {
     check_cuda(cudaStreamWaitEvent(stream, event_, flags), "cudaStreamWaitEvent");
   }
 
+  void hold_up_host() {
+    const relaxed_capture_scope relaxed;
+    check_cuda(cudaEventSynchronize(event_), "cudaEventSynchronize");
+  }
+
  private:
   device_context device_;
   cudaEvent_t event_ = nullptr;
@@ -50,7 +55,8 @@ class stream_mark {
 
 /// All of an executor's work shares state and scratch memory, so each piece waits, on the device, for the one before
 /// it. An event marks the end of the latest, because its stream may be gone by then, or be another thread's, or be
-/// unknown, as that of a replay is. A graph waits for that event and records it in nodes of its own.
+/// unknown, as that of a replay is. A graph waits for that event and records it only on request: CUDA allows no event
+/// nodes in the body of a conditional node, or in a graph that the device launches.
 ///
 /// Its device must be current in every call, and no stream is null.
 class ordered_stream {
@@ -72,8 +78,23 @@ class ordered_stream {
   /// The wait is queued at once, so that the caller's own kernels on the new stream see the results too.
   void set(cudaStream_t stream) {
     const std::lock_guard lock{mutex_};
-    wait_for_last_work({stream, capture_of(stream)});
+    const target next{stream, capture_of(stream)};
+    // Nothing in such a graph could wait for the old stream.
+    if (next.capture && next.capture != last_capture_ && !orders_replays_) last_work_.hold_up_host();
+    const bool leaves_replays = has_unmarked_graph_ && stream != stream_;
+    wait_for_last_work(next);
+    has_left_replays_ = has_left_replays_ || leaves_replays;
     stream_ = stream;
+  }
+
+  /// Comes before a copy that the host waits for. No event marks the replays on a stream that has been left.
+  void wait_for_left_replays() {
+    std::unique_lock lock{mutex_};
+    if (!has_left_replays_) return;
+    lock.unlock();
+    check_cuda(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+    lock.lock();
+    has_left_replays_ = false;
   }
 
   void order_replays(bool wanted) {
@@ -93,6 +114,7 @@ class ordered_stream {
     const std::lock_guard lock{mutex_};
     if (!on.capture) return last_work_.record(on.stream);
     if (orders_replays_) last_work_.record(on.stream, cudaEventRecordExternal);
+    has_unmarked_graph_ = has_unmarked_graph_ || !orders_replays_;
     last_captured_work_.record(on.stream);
   }
 
@@ -111,7 +133,7 @@ class ordered_stream {
   /// Orders the branches of `last_capture_`, by the edges of its graph.
   stream_mark last_captured_work_;
   capture_id last_capture_;
-  bool orders_replays_ = true;
+  bool orders_replays_ = false, has_unmarked_graph_ = false, has_left_replays_ = false;
 };
 
 }  // namespace halfamp::detail
