@@ -1,9 +1,14 @@
 // The cases that every executor shares, and those for the CPU alone.
+#include "engine/contract_cases.hpp"
+#include "engine/values_cases.hpp"
+#include "ops/accumulate_cases.hpp"
 #include "ops/cast_cases.hpp"
 #include "ops/inspect_cases.hpp"
 #include "ranks/reducer_cases.hpp"
+#include "scaling/allocation_cases.hpp"
 #include "scaling/peer_cases.hpp"
 #include "scaling/scaler_cases.hpp"
+#include "scaling/veto_cases.hpp"
 
 #include <array>
 #include <cfenv>

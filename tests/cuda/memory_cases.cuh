@@ -74,3 +74,20 @@ TEST_CASE("a tensor of more than 2^32 elements is read to its end" * doctest::sk
   test::copy(tensor + count - 1, &four, 1);
   CHECK_EQ(halfamp::inspect(test::make_executor(), tensor, count).get().norm, 5);
 }
+
+TEST_CASE("managed and pinned tensors are read and written in place") {
+  void *managed = nullptr, *pinned = nullptr;
+  constexpr std::size_t count = 5000;
+  test::check(cudaMallocManaged(&managed, count * sizeof(float)));
+  test::check(cudaMallocHost(&pinned, count * sizeof(float)));
+  halfamp::tensor_list list;
+  for (void* memory : {managed, pinned}) {
+    std::fill_n(static_cast<float*>(memory), count, 16.0F);
+    list.add(static_cast<float*>(memory), count);
+  }
+  CHECK_EQ(test::scaler_at(8).unscale(list).get().norm, 200);
+  for (void* memory : {managed, pinned})
+    CHECK_EQ(std::count(static_cast<float*>(memory), static_cast<float*>(memory) + count, 2.0F), count);
+  test::check(cudaFree(managed));
+  test::check(cudaFreeHost(pinned));
+}

@@ -25,6 +25,7 @@ struct Counters {
   std::uint64_t runtime_calls;    ///< calls of the runtime and the driver, a launch being one
   std::uint64_t pointer_queries;  ///< those of them that are cudaPointerGetAttributes
   std::uint64_t devices;          ///< bit d is set if a call used device d's context, which CUDA makes on first use
+  std::uint64_t argument_bytes;   ///< of the kernels that were run
 };
 
 /// The counts since the last call. It runs no queued work, and is only for programs that run under cudasim.

@@ -50,6 +50,7 @@ void add_launch(const Launch& launch, const Counters& counters) {
     add(counter, counters.*counter);
     record->counters.*counter += counters.*counter;
   }
+  add(&Counters::argument_bytes, launch.params.size());
 }
 
 Counters& since_reset() { return resettable; }
