@@ -50,8 +50,8 @@ void read(const std::vector<bare_tensor>& tensors) {
   });
 }
 
-/// Prefetches `Ahead` bytes ahead, if any.
-template <int Ahead>
+/// Prefetches `Ahead` bytes ahead, if any. Two vectors of each of the first `Arrays` of the state are moved at a time.
+template <int Ahead, std::size_t Arrays>
 void update(const std::vector<bare_tensor>& tensors) {
   for_each_piece(tensors, [](const bare_tensor& tensor, std::size_t first, std::size_t count) {
     const bare_tensor t = tensor;
@@ -65,11 +65,11 @@ void update(const std::vector<bare_tensor>& tensors) {
       vector slope = *touch(at(t.gradients, i * t.element_bytes));
       if (t.element_bytes == 4) slope |= *touch(at(t.gradients, i * 4 + width));
       slope &= zero;
-      vector held[6];
+      vector held[2 * Arrays];
 #pragma GCC unroll 6
-      for (std::size_t k = 0; k < 6; ++k) held[k] = *touch(at(t.state[k / 2], i * 4 + k % 2 * width));
+      for (std::size_t k = 0; k < 2 * Arrays; ++k) held[k] = *touch(at(t.state[k / 2], i * 4 + k % 2 * width));
 #pragma GCC unroll 6
-      for (std::size_t k = 0; k < 6; ++k) *at(t.state[k / 2], i * 4 + k % 2 * width) = held[k] ^ slope;
+      for (std::size_t k = 0; k < 2 * Arrays; ++k) *at(t.state[k / 2], i * 4 + k % 2 * width) = held[k] ^ slope;
       if (t.low_weights != nullptr) *touch(at(t.low_weights, i * 2)) = held[0];
     }
   });
@@ -84,7 +84,12 @@ void bare_read(const std::vector<bare_tensor>& tensors, int variant) {
 }
 
 void bare_update(const std::vector<bare_tensor>& tensors, int variant) {
-  constexpr decltype(&update<0>) variants[update_variants] = {update<0>, update<512>, update<2048>};
+  constexpr decltype(&update<0, 3>) variants[update_variants] = {update<0, 3>, update<512, 3>, update<2048, 3>};
+  variants[variant](tensors);
+}
+
+void bare_accumulate(const std::vector<bare_tensor>& tensors, int variant) {
+  constexpr decltype(&update<0, 1>) variants[update_variants] = {update<0, 1>, update<512, 1>, update<2048, 1>};
   variants[variant](tensors);
 }
 

@@ -14,6 +14,7 @@ struct bare_tensor {
   void* gradients;
   /// Null for float weights, which are `state[0]`.
   void* low_weights = nullptr;
+  /// `state[0]` is also where gradients are accumulated.
   void* state[3] = {};
 };
 
@@ -24,5 +25,8 @@ void bare_read(const std::vector<bare_tensor>& tensors, int variant);
 
 /// Reads the gradients, reads and writes the state, and writes the low weights. It changes no value but those.
 void bare_update(const std::vector<bare_tensor>& tensors, int variant);
+
+/// Reads the gradients, and reads and writes `state[0]`. Its variants are the update's.
+void bare_accumulate(const std::vector<bare_tensor>& tensors, int variant);
 
 }  // namespace bench

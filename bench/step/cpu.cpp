@@ -1,8 +1,7 @@
-// cpu OPERATION MODEL DTYPE [avx2]: times check, unscale or the whole step beside the bare loops, and counts the memory
-// that halfamp takes.
-#include "../support/timing.hpp"
+// cpu OPERATION MODEL DTYPE [avx2]: times check, unscale, accumulate, the whole step or an unchecked one beside the
+// bare loops, and counts the memory that halfamp takes. steady.hpp has the other operations.
 #include "bare_loops.hpp"
-#include "cases.hpp"
+#include "steady.hpp"
 
 #include <malloc.h>
 
@@ -13,38 +12,50 @@ double heap_bytes() {
   return static_cast<double>(heap.uordblks + heap.hblkhd);
 }
 
-/// A tensor to an allocation, aligned to 64 bytes as PyTorch's are.
-template <class T>
-std::vector<std::shared_ptr<T>> make_tensors(const std::vector<std::size_t>& sizes) {
-  const std::vector<T> noise = bench::noise<T>();
-  std::vector<std::shared_ptr<T>> tensors;
-  for (const std::size_t size : sizes) {
-    T* data = static_cast<T*>(std::aligned_alloc(64, (size * sizeof(T) + 63) / 64 * 64));
-    tensors.emplace_back(data, std::free);
-    for (std::size_t i = 0; i < size; i += noise.size())
-      std::copy_n(noise.data(), std::min(noise.size(), size - i), data + i);
+struct host {
+  halfamp::cpu_executor exec;
+
+  /// A tensor to an allocation, aligned to 64 bytes as PyTorch's are.
+  template <class T>
+  static std::vector<std::shared_ptr<T>> tensors(const std::vector<std::size_t>& sizes, float deviation = 1) {
+    const std::vector<T> noise = bench::noise<T>(deviation);
+    std::vector<std::shared_ptr<T>> made;
+    for (const std::size_t size : sizes) {
+      T* data = static_cast<T*>(std::aligned_alloc(64, (size * sizeof(T) + 63) / 64 * 64));
+      made.emplace_back(data, std::free);
+      for (std::size_t i = 0; i < size; i += noise.size())
+        std::copy_n(noise.data(), std::min(noise.size(), size - i), data + i);
+    }
+    return made;
   }
-  return tensors;
-}
+
+  static void wait() {}
+};
 
 template <class T>
-std::map<std::string, double> measure(const halfamp::cpu_executor& exec, const std::string& operation,
-                                      const std::vector<std::size_t>& sizes) {
-  const bool steps = operation == "step";
-  const auto gradients = make_tensors<T>(sizes), weights = make_tensors<T>(steps ? sizes : std::vector<std::size_t>{});
+bench::figures measure(const halfamp::cpu_executor& exec, const std::string& operation,
+                       const std::vector<std::size_t>& sizes) {
+  const bool checks = operation == "check" || operation == "step", unscales = operation == "unscale";
+  const bool steps = operation == "step" || operation == "unchecked", accumulates = operation == "accumulate";
+  const std::vector<std::size_t> none;
+  const auto gradients = host::tensors<T>(sizes), weights = host::tensors<T>(steps ? sizes : none);
+  const auto sums = host::tensors<float>(accumulates ? sizes : none);
   std::size_t count = 0;
 
   // Unscaling again and again must not wear the values down, so the scale is 1. The pass does the same work.
   const double heap_before = heap_bytes();
   halfamp::loss_scaler scaler{exec, halfamp::scale_rule::fixed(1)};
   halfamp::adamw optimizer{exec};
-  halfamp::tensor_list list;
+  halfamp::tensor_list list, sum_list;
   for (std::size_t i = 0; i < sizes.size(); ++i) {
-    steps ? optimizer.add(weights[i].get(), gradients[i].get(), sizes[i]) : list.add(gradients[i].get(), sizes[i]);
+    if (steps) optimizer.add(weights[i].get(), gradients[i].get(), sizes[i]);
+    if (!steps) list.add(gradients[i].get(), sizes[i]);
+    if (accumulates) sum_list.add(sums[i].get(), sizes[i]);
     count += sizes[i];
   }
-  const bool unscales = operation == "unscale";
   const auto once = [&] {
+    if (accumulates) return halfamp::accumulate(exec, sum_list, list);
+    if (steps && !checks) return optimizer.step();
     const auto verdict = steps      ? scaler.check(optimizer.gradients(), {.max_norm = 1})
                          : unscales ? scaler.unscale(list, {.allow_float16 = true})
                                     : scaler.check(list);
@@ -60,6 +71,7 @@ std::map<std::string, double> measure(const halfamp::cpu_executor& exec, const s
   for (auto view = views.begin(); bare.size() < sizes.size();) {
     const std::size_t i = bare.size();
     bench::bare_tensor& tensor = bare.emplace_back(bench::bare_tensor{sizes[i], sizeof(T), gradients[i].get()});
+    if (accumulates) tensor.state[0] = sums[i].get();
     if (!steps) continue;
     (sizeof(T) == 4 ? tensor.state[0] : tensor.low_weights) = weights[i].get();
     for (void*& array : tensor.state)
@@ -75,26 +87,26 @@ std::map<std::string, double> measure(const halfamp::cpu_executor& exec, const s
     });
   };
   enter(once);
-  for (int variant = 0; variant < bench::read_variants && !unscales; ++variant)
+  for (int variant = 0; variant < bench::read_variants && checks; ++variant)
     enter([&, variant] { bare_read(bare, variant); });
-  for (int variant = 0; variant < bench::update_variants && steps; ++variant)
-    enter([&, variant] { bare_update(bare, variant); });
+  for (int variant = 0; variant < bench::update_variants && (steps || accumulates); ++variant)
+    enter([&, variant] { steps ? bare_update(bare, variant) : bare_accumulate(bare, variant); });
   auto seconds = bench::median_seconds(rivals, count > 500000000 ? 3 : steps && count > 50000000 ? 7 : 15);
   for (double& time : seconds) time /= static_cast<double>(calls);
 
-  std::map<std::string, double> figures{{"halfamp", seconds[0]}, {"memory", memory}, {"threads", exec.threads()}};
-  if (unscales) return figures;
-  const auto updates = seconds.begin() + 1 + bench::read_variants;
-  figures["limit"] =
-      *std::min_element(seconds.begin() + 1, updates) + (steps ? *std::min_element(updates, seconds.end()) : 0);
+  bench::figures figures{{"halfamp", seconds[0]}, {"memory", memory}, {"threads", exec.threads()}};
+  const auto reads = seconds.begin() + 1, updates = reads + (checks ? bench::read_variants : 0);
+  if (reads != updates) figures["limit"] += *std::min_element(reads, updates);
+  if (updates != seconds.end()) figures["limit"] += *std::min_element(updates, seconds.end());
   return figures;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  const auto exec = argc > 4 ? halfamp::cpu_executor{0, halfamp::instruction_set::avx2} : halfamp::cpu_executor{};
+  const host machine{argc > 4 ? halfamp::cpu_executor{0, halfamp::instruction_set::avx2} : halfamp::cpu_executor{}};
   return bench::run(argc, argv, [&]<class T>(T, const auto& operation, const auto& sizes) {
-    return measure<T>(exec, operation, sizes);
+    const auto steady = bench::time_steady<T>(machine, operation, sizes);
+    return steady ? *steady : measure<T>(machine.exec, operation, sizes);
   });
 }

@@ -1,9 +1,9 @@
-// cuda OPERATION MODEL DTYPE: times check, unscale or the whole step beside a device-to-device copy that moves as many
-// bytes, and a check beside a Thrust reduction of each tensor. A time runs until the device has finished.
+// cuda OPERATION MODEL DTYPE: times check, unscale, accumulate, the whole step or an unchecked one beside a
+// device-to-device copy that moves as many bytes, and a check beside a Thrust reduction of each tensor. steady.hpp has
+// the other operations. A time runs until the device has finished.
 #include <halfamp/cuda.cuh>
 
-#include "../support/timing.hpp"
-#include "cases.hpp"
+#include "steady.hpp"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -21,17 +21,23 @@ std::shared_ptr<T> allocate(std::size_t count) {
   return {data, cudaFree};
 }
 
-template <class T>
-std::vector<std::shared_ptr<T>> make_tensors(const std::vector<std::size_t>& sizes) {
-  const std::vector<T> noise = bench::noise<T>();
-  std::vector<std::shared_ptr<T>> tensors;
-  for (const std::size_t size : sizes) {
-    T* data = tensors.emplace_back(allocate<T>(size)).get();
-    for (std::size_t i = 0; i < size; i += noise.size())
-      check(cudaMemcpy(data + i, noise.data(), std::min(noise.size(), size - i) * sizeof(T), cudaMemcpyDefault));
+struct device {
+  halfamp::cuda_executor exec;
+
+  template <class T>
+  static std::vector<std::shared_ptr<T>> tensors(const std::vector<std::size_t>& sizes, float deviation = 1) {
+    const std::vector<T> noise = bench::noise<T>(deviation);
+    std::vector<std::shared_ptr<T>> made;
+    for (const std::size_t size : sizes) {
+      T* data = made.emplace_back(allocate<T>(size)).get();
+      for (std::size_t i = 0; i < size; i += noise.size())
+        check(cudaMemcpy(data + i, noise.data(), std::min(noise.size(), size - i) * sizeof(T), cudaMemcpyDefault));
+    }
+    return made;
   }
-  return tensors;
-}
+
+  static void wait() { check(cudaDeviceSynchronize()); }
+};
 
 struct square {
   template <class T>
@@ -41,19 +47,28 @@ struct square {
 };
 
 template <class T>
-std::map<std::string, double> measure(const std::string& operation, const std::vector<std::size_t>& sizes) {
+bench::figures measure(const halfamp::cuda_executor& exec, const std::string& operation,
+                       const std::vector<std::size_t>& sizes) {
   using native = std::conditional_t<sizeof(T) == 4, float,
                                     std::conditional_t<std::is_same_v<T, halfamp::float16>, __half, __nv_bfloat16>>;
-  const bool steps = operation == "step", unscales = operation == "unscale";
-  const auto gradients = make_tensors<T>(sizes), weights = make_tensors<T>(steps ? sizes : std::vector<std::size_t>{});
-  const halfamp::cuda_executor exec;
+  const bool checks = operation == "check" || operation == "step", unscales = operation == "unscale";
+  const bool steps = operation == "step" || operation == "unchecked", accumulates = operation == "accumulate";
+  const std::vector<std::size_t> none;
+  const auto gradients = device::tensors<T>(sizes), weights = device::tensors<T>(steps ? sizes : none);
+  const auto sums = device::tensors<float>(accumulates ? sizes : none);
   halfamp::loss_scaler scaler{exec, halfamp::scale_rule::fixed(1)};
   halfamp::adamw optimizer{exec};
-  halfamp::tensor_list list;
+  halfamp::tensor_list list, sum_list;
+  const std::size_t each = (checks ? sizeof(T) : 0) + (steps         ? 28
+                                                       : accumulates ? sizeof(T) + 8
+                                                       : unscales    ? 2 * sizeof(T)
+                                                                     : 0);
   std::size_t bytes = 0;
   for (std::size_t i = 0; i < sizes.size(); ++i) {
-    steps ? optimizer.add(weights[i].get(), gradients[i].get(), sizes[i]) : list.add(gradients[i].get(), sizes[i]);
-    bytes += sizes[i] * (steps ? (sizeof(T) == 4 ? 32 : 30) : sizeof(T) * (unscales ? 2 : 1));
+    if (steps) optimizer.add(weights[i].get(), gradients[i].get(), sizes[i]);
+    if (!steps) list.add(gradients[i].get(), sizes[i]);
+    if (accumulates) sum_list.add(sums[i].get(), sizes[i]);
+    bytes += sizes[i] * each;
   }
   const auto spare = allocate<char>(bytes);
 
@@ -62,11 +77,13 @@ std::map<std::string, double> measure(const std::string& operation, const std::v
   const auto batch = [](auto call) {
     return [=] {
       for (int i = 0; i < calls; ++i) call();
-      check(cudaDeviceSynchronize());
+      device::wait();
     };
   };
   std::vector<std::function<void()>> rivals;
   rivals.emplace_back(batch([&] {
+    if (accumulates) return halfamp::accumulate(exec, sum_list, list);
+    if (steps && !checks) return optimizer.step();
     if (steps) {
       optimizer.step(scaler.check(optimizer.gradients(), {.max_norm = 1}));
     } else {
@@ -85,7 +102,7 @@ std::map<std::string, double> measure(const std::string& operation, const std::v
     }));
   const auto seconds = bench::median_seconds(rivals, 7);
   if (scaler.state().skipped_steps != 0) std::abort();
-  std::map<std::string, double> figures{{"halfamp", seconds[0] / calls}, {"limit", seconds[1] / calls}};
+  bench::figures figures{{"halfamp", seconds[0] / calls}, {"limit", seconds[1] / calls}};
   if (seconds.size() > 2) figures["thrust"] = seconds[2] / calls;
   return figures;
 }
@@ -93,6 +110,9 @@ std::map<std::string, double> measure(const std::string& operation, const std::v
 }  // namespace
 
 int main(int argc, char** argv) {
-  return bench::run(argc, argv,
-                    []<class T>(T, const auto& operation, const auto& sizes) { return measure<T>(operation, sizes); });
+  return bench::run(argc, argv, []<class T>(T, const auto& operation, const auto& sizes) {
+    const device machine;
+    const auto steady = bench::time_steady<T>(machine, operation, sizes);
+    return steady ? *steady : measure<T>(machine.exec, operation, sizes);
+  });
 }

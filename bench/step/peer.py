@@ -1,5 +1,7 @@
-"""The same work in PyTorch, by the fastest calls that it has."""
+"""The same work in PyTorch and in DeepSpeed, by the fastest calls that they have."""
 
+import functools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -26,30 +28,69 @@ def noise(sizes: list[int], dtype: torch.dtype, device: str) -> list[torch.Tenso
     ]
 
 
-def whole_step(gradients: list[torch.Tensor], device: str) -> Callable[[], None]:
+class Model:
     """With 16-bit weights, gradients are copied up to float master weights, which are copied down after the step."""
-    weights = [gradient.clone() for gradient in gradients]
-    is_low = gradients[0].dtype != torch.float32
-    masters = [weight.float().requires_grad_() for weight in weights]
-    master_gradients = [gradient.float() for gradient in gradients]
-    for master, gradient in zip(masters, master_gradients, strict=True):
-        master.grad = gradient
-    optimizer = torch.optim.AdamW(masters, fused=True)
-    scaler = torch.amp.GradScaler(device, init_scale=1)
+
+    def __init__(self, gradients: list[torch.Tensor]) -> None:
+        self.gradients = gradients
+        self.weights = [gradient.clone() for gradient in gradients]
+        self.is_low = gradients[0].dtype != torch.float32
+        self.masters = [weight.float().requires_grad_() for weight in self.weights]
+        self.master_gradients = [gradient.float() for gradient in gradients]
+        for master, gradient in zip(self.masters, self.master_gradients, strict=True):
+            master.grad = gradient
+
+    def copy_up(self) -> None:
+        if self.is_low:
+            torch._foreach_copy_(self.master_gradients, self.gradients)
+
+    def copy_down(self) -> None:
+        if self.is_low:
+            torch._foreach_copy_(self.weights, self.masters)
+
+
+def pytorch_step(model: Model, device: str, checks: bool) -> Callable[[], None]:
+    optimizer = torch.optim.AdamW(model.masters, fused=True)
+    scaler = torch.amp.GradScaler(device, init_scale=1, enabled=checks)
     scaler.scale(torch.ones((), device=device))
 
     @torch.no_grad()
     def step() -> None:
-        if is_low:
-            torch._foreach_copy_(master_gradients, gradients)
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(masters, 1.0, foreach=True)
+        model.copy_up()
+        if checks:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.masters, 1.0, foreach=True)
         scaler.step(optimizer)
         scaler.update()
-        if is_low:
-            torch._foreach_copy_(weights, masters)
+        model.copy_down()
 
     return step
+
+
+def deepspeed_step(model: Model, checks: bool) -> Callable[[], None]:
+    """The norm is its check. Its kernel applies the clip, and writes bfloat16 weights where it can."""
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    from deepspeed.ops.adam import DeepSpeedCPUAdam  # a run on a GPU does without
+
+    optimizer = DeepSpeedCPUAdam(model.masters, weight_decay=0.01)
+    writes_weights = model.weights[0].dtype == torch.bfloat16 and optimizer.copy_supported()
+    weights = dict(zip(model.masters, model.weights, strict=True))
+    copy = (1 << 40, lambda master, start, count: weights[master][start : start + count], lambda *_: None)
+
+    @torch.no_grad()
+    def step() -> None:
+        model.copy_up()
+        norm = float(torch.stack(torch._foreach_norm(model.master_gradients)).norm()) if checks else 0.0
+        optimizer.step(grad_scale=min(1.0, 1 / (norm + 1e-6)), bf16_copy=copy if writes_weights else None)
+        if not writes_weights:
+            model.copy_down()
+
+    return step
+
+
+def deepspeed_seconds(operation: str, sizes: list[int], dtype: str) -> float:
+    model = Model(noise(sizes, getattr(torch, dtype), "cpu"))
+    return median_seconds(deepspeed_step(model, operation == "step"), "cpu", 1)
 
 
 def seconds(operation: str, sizes: list[int], dtype: str, device: str) -> float:
@@ -63,7 +104,11 @@ def seconds(operation: str, sizes: list[int], dtype: str, device: str) -> float:
         unscale()
         torch._foreach_norm(gradients)
 
-    call = whole_step(gradients, device) if operation == "step" else check if operation == "check" else unscale
+    call: Callable[[], object] = check if operation == "check" else unscale
+    if operation in ("step", "unchecked"):
+        call = pytorch_step(Model(gradients), device, operation == "step")
+    elif operation == "accumulate":
+        call = functools.partial(torch._foreach_add_, noise(sizes, torch.float32, device), gradients)
     return median_seconds(
         call, device, 200 if sum(sizes) < 10000 else 10 if device == "cuda" and len(sizes) < 1000 else 1
     )

@@ -1,6 +1,7 @@
-"""Measures check, unscale and the whole step against PyTorch and the memory limit, and draws the step's chart."""
+"""Measures the passes of a step against their peers and the memory limit, and under awkward values. Draws a chart."""
 
 import argparse
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -21,8 +22,14 @@ CASES = [
     ("unscale", "gpt2", "gpt2*10"),
     ("step", "gpt2", None),
     ("step", "10000x256", "100000x256"),
+    ("unchecked", "gpt2", None),
+    ("accumulate", "gpt2", None),
+    ("accumulate", "10000x256", "100000x256"),
 ]
+RULES = ["adamw", "sgd", "lion"]
+VALUES = ["ordinary", "idle", "tiny", "subnormal", "huge", "clipped"]
 COLUMNS = ["", "model", "dtype", "halfamp", "GB/s", "PyTorch", "times PyTorch", "limit", "share of limit"]
+CPU_COLUMNS = ["DeepSpeed", "times DeepSpeed", "bytes kept a parameter", "time at 10 times the size"]
 
 
 def sizes_of(model: str) -> list[int]:
@@ -40,8 +47,15 @@ def show(cells: list[str]) -> None:
     print("|", " | ".join(cell.ljust(9) for cell in cells), "|", flush=True)
 
 
-def measure(arguments: argparse.Namespace, operation: str, model: str, dtype: str) -> dict[str, float]:
-    command = [arguments.build / arguments.device, operation, model, dtype, *(["avx2"] if arguments.avx2 else [])]
+def show_head(columns: list[str]) -> None:
+    show(columns)
+    show(["---"] * len(columns))
+
+
+def measure(
+    arguments: argparse.Namespace, operation: str, model: str, dtype: str, avx2: bool = False
+) -> dict[str, float]:
+    command = [arguments.build / arguments.device, operation, model, dtype, *["avx2"] * (avx2 or arguments.avx2)]
     figures: dict[str, float] = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return figures
 
@@ -53,7 +67,8 @@ def compare(
     sizes = sizes_of(model)
     figures = measure(arguments, operation, model, dtype)
     ours, limit, size = figures["halfamp"], figures.get("limit"), DTYPES[dtype]
-    moved = sum(sizes) * {"check": size, "unscale": 2 * size, "step": 32 if size == 4 else 30}[operation]
+    each = {"check": size, "unscale": 2 * size, "accumulate": size + 8, "unchecked": 28, "step": size + 28}
+    moved = sum(sizes) * each[operation]
     cells = [operation, model, dtype, duration(ours), f"{moved / ours / 1e9:.1f}"]
     try:
         figures["pytorch"] = peer.seconds(operation, sizes, dtype, arguments.device)
@@ -64,10 +79,35 @@ def compare(
     if arguments.device == "cuda":
         cells.append(duration(figures["thrust"]) if "thrust" in figures else "-")
     else:
+        rival = peer.deepspeed_seconds(operation, sizes, dtype) if operation in ("step", "unchecked") else None
+        cells += [duration(rival), f"{rival / ours:.1f}"] if rival else ["-", "-"]
         cells.append(f"{figures['memory'] / sum(sizes):.4f}")
         cells.append(f"{measure(arguments, operation, larger, dtype)['halfamp'] / ours:.1f}" if larger else "-")
     show(cells)
     return figures
+
+
+def show_values(arguments: argparse.Namespace) -> None:
+    """On the CPU the tensor stays in the cache, where slow arithmetic cannot hide behind the memory."""
+    on_gpu = arguments.device == "cuda"
+    model = "1x16777216" if on_gpu else "1x262144"
+    sets = ["CUDA"] if on_gpu else ["AVX2"] if arguments.avx2 else ["best"]
+    if sets == ["best"] and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        sets = ["AVX-512", "AVX2"]
+    print(f"\nA checked step on {model}, early and late in a run, in times an ordinary early one (goal: 1.25).\n")
+    show_head(["rule", "dtype", "on", "time", *VALUES])
+    for rule, dtype, name in itertools.product(RULES, DTYPES, sets):
+        figures = measure(arguments, rule, model, dtype, name == "AVX2")
+        usual = figures["ordinary early"]
+        ratios = [f"{figures[f'{kind} early'] / usual:.2f} {figures[f'{kind} late'] / usual:.2f}" for kind in VALUES]
+        show([rule, dtype, name, duration(usual), *ratios])
+
+
+def show_changes(arguments: argparse.Namespace, step: float) -> None:
+    figures = measure(arguments, "changes", f"{len(GPT2)}x256", "bfloat16")
+    added = figures["moving"] - figures["still"]
+    print(f"\nFreezing, thawing and rebinding each of {len(GPT2)} tensors adds {duration(added)} to a step,", end=" ")
+    print(f"which is {added / step:.2%} of one on GPT-2 small in bfloat16 (goal: 2%).")
 
 
 def main() -> None:
@@ -75,16 +115,15 @@ def main() -> None:
     parser.add_argument("build", type=Path, help="the folder with the benchmark's programs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--avx2", action="store_true", help="keep halfamp to AVX2")
-    parser.add_argument("--only", choices=["check", "unscale", "step"])
+    parser.add_argument("--only", choices=["check", "unscale", "step", "unchecked", "accumulate", "values"])
     arguments = parser.parse_args()
 
     on_gpu = arguments.device == "cuda"
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"\n{machine}, PyTorch {torch.__version__}, whose times include Python's. The limit is", end=" ")
     print("a device-to-device copy of as many bytes.\n" if on_gpu else "the fastest bare loop over the same memory.\n")
-    columns = COLUMNS + (["Thrust"] if on_gpu else ["bytes kept a parameter", "time at 10 times the size"])
-    show(columns)
-    show(["---"] * len(columns))
+    if arguments.only != "values":
+        show_head(COLUMNS + (["Thrust"] if on_gpu else CPU_COLUMNS))
     bars = {}
     for operation, model, larger in CASES:
         for dtype in DTYPES if arguments.only in (None, operation) else ():
@@ -95,7 +134,10 @@ def main() -> None:
                     "halfamp": figures["halfamp"],
                     "memory limit": figures["limit"],
                 }
+    if arguments.only in (None, "values"):
+        show_values(arguments)
     if bars:
+        show_changes(arguments, bars["bfloat16"]["halfamp"])
         path = arguments.build / f"step_{arguments.device}.svg"
         path.write_text(chart.draw(f"One AdamW step on GPT-2 small, {machine} (shorter is better)", bars))
         print(f"\nThe chart is in {path}")
