@@ -42,6 +42,14 @@ struct cpu_loop {
     *total = partial;
     call->stored = packs.stored;
   }
+
+  /// g++ can flatten only the callees that it has compiled already, and does not look through always_inline functions
+  /// to find them. A user's rule that came too late would make a call for each instruction, at a thirtieth of the
+  /// speed.
+  static void name_callees() {
+    if constexpr (requires { &on_row<Functor>::template call_user_code<typename Run::pack>; })
+      if (const on_row<Functor>* never = nullptr) never->template call_user_code<typename Run::pack>();
+  }
 };
 
 /// A functor compiled for one signature and one instruction set.

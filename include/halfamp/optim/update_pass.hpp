@@ -73,6 +73,13 @@ struct update_tensor {
   weight_rounding rounding;
   bool is_skipped, zeroes_gradients;
 
+  /// For `cpu_loop::name_callees`. It is never run.
+  template <class Pack>
+  void call_user_code() const {
+    values<Pack> any[2 + max_moments] = {};
+    update(any[0], any[1], any + 2, info);
+  }
+
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     if (!is_skipped) {

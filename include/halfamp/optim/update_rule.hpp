@@ -70,9 +70,10 @@ struct wrapped_update {
   Update update;
   Around around;
 
+  /// Not always_inline, which would hide `around` from `cpu_loop::name_callees`.
   HALFAMP_DETAIL_ANY_CALLEE
   template <class V>
-  HALFAMP_DETAIL_INLINE void operator()(V& weight, const V& gradient, V* moment, const step_info& info) const {
+  HALFAMP_HOST_DEVICE void operator()(V& weight, const V& gradient, V* moment, const step_info& info) const {
     around(update, weight, gradient, moment, info);
   }
 };
