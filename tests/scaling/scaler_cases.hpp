@@ -69,6 +69,10 @@ TEST_CASE("a gradient that overflows once unscaled is not finite") {
   CHECK(test::scaler_at(0x1p-10).check(test::list_of(wide)).get().finite);
   CHECK_EQ(test::scaler_at(0x1p-10).check(test::list_of(wide, huge)).get().first_nonfinite, 1);
 
+  const test::buffer<float> tiny{1e-20};
+  CHECK(test::scaler_at(1).check(test::list_of(tiny), halfamp::check_options{.divisor = 1e-58}).get().finite);
+  CHECK_FALSE(test::scaler_at(1).check(test::list_of(tiny), halfamp::check_options{.divisor = 1e-59}).get().finite);
+
   const test::buffer<halfamp::float16> half{40000};
   CHECK(test::scaler_at(0.5).check(test::list_of(half)).get().finite);
   CHECK_FALSE(test::scaler_at(0.5).unscale(test::list_of(half), {.allow_float16 = true}).get().finite);

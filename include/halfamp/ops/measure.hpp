@@ -36,8 +36,10 @@ struct measure {
       range = range_of<value>(total.peak);
     }
 
-    // Rounding keeps order, so the largest value overflows if any does.
-    if (magnitude_bits(factor(top)) >= first_overflow<format>()) return total.see_nonfinite(run.index());
+    // Rounding keeps order, so the largest value overflows if any does. A 1 is tried in the place of a small one, whose
+    // product may be subnormal and slow.
+    const bool may_overflow = range >= 0 || overflows<format>(value{1});
+    if (may_overflow && overflows<format>(top)) return total.see_nonfinite(run.index());
     if (opaque_bits(top) == 0) return;
     const auto sum = convert_in_kernel<double>(squares);
     if (range == 0) {
@@ -103,6 +105,11 @@ struct measure {
     }
     top = detail::bit_cast<T>(peak.largest());
     sum = squares.total();
+  }
+
+  template <dtype Format, real T>
+  [[nodiscard]] HALFAMP_DETAIL_INLINE bool overflows(T x) const {
+    return magnitude_bits(factor(x)) >= first_overflow<Format>();
   }
 
   /// The bits of the least float, or double for doubles, that is too large.
