@@ -42,3 +42,24 @@ TEST_CASE("an accumulate that is refused, or runs out of memory, has changed no 
                              [&] { CHECK_EQ(a.values()[0] + b.values()[0], 3); });
   CHECK_EQ(a.values()[0] + b.values()[0], 33);
 }
+
+TEST_CASE("accumulate allocates nothing for lists that it has seen, and notices when one has changed") {
+  const auto exec = test::make_executor();
+  const test::buffer<float> sum{0}, other_sum{0}, one{1}, ten{10};
+  auto sums = test::list_of(sum), ones = test::list_of(one), tens = test::list_of(ten);
+  const auto unchanged = [&] { CHECK_EQ(sum.values()[0], 0); };
+  CHECK_GT(test::fail_each_allocation([&] { halfamp::accumulate(exec, sums, ones); }, unchanged), 0);
+  halfamp::accumulate(exec, sums, tens);
+  CHECK(test::succeeds_within(0, [&] {
+    halfamp::accumulate(exec, sums, ones);
+    halfamp::accumulate(exec, sums, tens);
+  }));
+  CHECK_EQ(sum.values()[0], 22);
+
+  sums.add(other_sum);
+  ones.add(ten);
+  tens.add(sum);
+  halfamp::accumulate(exec, sums, ones);
+  CHECK_REFUSED("overlaps the sum", halfamp::accumulate(exec, sums, tens));
+  CHECK((sum.values()[0] == 23 && other_sum.values()[0] == 10));
+}

@@ -52,6 +52,8 @@ class memory_space {
   }
 
   check_log checks;
+  /// What `accumulate` keeps between its calls.
+  std::shared_ptr<void> summing_plans;
 
  protected:
   /// Adds slots in one allocation, so that later calls need none.

@@ -4,8 +4,6 @@
 #include <halfamp/core/executor.hpp>
 #include <halfamp/engine/contract.hpp>
 
-#include <map>
-
 namespace halfamp {
 
 struct accumulate_options {
@@ -36,7 +34,7 @@ struct add_to_sums {
 };
 
 inline void require_summable(const list_contents& sums, const list_contents& parts) {
-  std::map<std::uintptr_t, std::size_t> written;
+  range_map written;
   for (std::size_t i = 0; i < sums.entries.size(); ++i) {
     const list_contents::entry &sum = sums.entries[i], &part = parts.entries[i];
     if (sum.count != part.count)
@@ -46,16 +44,46 @@ inline void require_summable(const list_contents& sums, const list_contents& par
     if (sum.first != i && part.first != parts.entries[sum.first].first)
       fail("the sum ", sums.describe(i),
            ", is listed twice with different gradients: accumulate them one after the other");
-    if (sums.rows[i].count != 0) written.emplace(begin_of(sums.view(i)), i);
+    if (sums.rows[i].count != 0) written.add(sums.view(i), i);
   }
   parts.for_each_used([&](std::size_t index, const tensor_view& part) {
-    const auto found =
-        find_overlap(written, begin_of(part), end_of(part), [&](std::size_t i) { return end_of(sums.view(i)); });
-    if (found != written.end())
-      fail("the gradient ", parts.describe(index), ", overlaps the sum ", sums.describe(found->second),
+    if (const range_map::range* found = written.find(part))
+      fail("the gradient ", parts.describe(index), ", overlaps the sum ", sums.describe(found->index),
            ": give separate buffers");
   });
 }
+
+/// The rows of the latest pairs of lists. For small tensors, checking a pair takes several times as long as its pass.
+class summing_plans {
+ public:
+  static summing_plans& of(memory_space& space) {
+    if (!space.summing_plans) space.summing_plans = std::make_shared<summing_plans>();
+    return *static_cast<summing_plans*>(space.summing_plans.get());
+  }
+
+  std::span<const row<2>> rows_for(const std::shared_ptr<list_contents>& sums,
+                                   const std::shared_ptr<list_contents>& parts) {
+    for (const plan& known : plans_)
+      if (known.sums.get() == sums && known.parts.get() == parts) return known.rows.view();
+    require_summable(*sums, *parts);
+    plan added{list_reference{sums}, list_reference{parts}, {}};
+    sums->for_each_used([&](std::size_t index, const tensor_view& sum) {
+      const row<1> part = row_of(parts->view(index));
+      if (parts->entries[index].active)
+        append_row(added.rows, {{part.data[0], const_cast<void*>(sum.data)}, sum.count, 0, part.kind});
+    });
+    return (plans_[made_++ % plans_.size()] = std::move(added)).rows.view();
+  }
+
+ private:
+  struct plan {
+    list_reference sums, parts;
+    sequence<row<2>> rows;
+  };
+
+  std::array<plan, 4> plans_;
+  std::size_t made_ = 0;
+};
 
 }  // namespace detail
 
@@ -68,24 +96,17 @@ void accumulate(const Executor& exec, const tensor_list& sums, const tensor_list
   if (sums.size() != micro_batch.size())
     detail::fail("there are ", sums.size(), " sums for ", micro_batch.size(), " gradients: give lists of one size");
   if (sums.empty()) return;
-  const detail::list_contents &to = *detail::access::inside(sums), &from = *detail::access::inside(micro_batch);
-  detail::require_summable(to, from);
+  const auto &to = detail::access::inside(sums), &from = detail::access::inside(micro_batch);
   auto& engine = detail::engine_of(exec);
+  const auto rows = detail::summing_plans::of(engine).rows_for(to, from);
   const detail::call_scope call{engine};
   engine.require_reachable(sums);
   engine.require_reachable(micro_batch);
 
-  std::vector<detail::row<2>> rows;
-  to.for_each_used([&](std::size_t index, const tensor_view& sum) {
-    const detail::row<1> part = detail::row_of(from.view(index));
-    if (from.entries[index].active)
-      detail::append_row(rows, {{part.data[0], const_cast<void*>(sum.data)}, sum.count, 0, part.kind});
-  });
-  if (!options.first)
-    return engine.map(std::span<const detail::row<2>>{rows}, detail::ready<detail::add_to_sums<false>>{});
-  engine.map(std::span<const detail::row<2>>{rows}, detail::ready<detail::add_to_sums<true>>{});
-  to.for_each_used([&](std::size_t index, const tensor_view& sum) {
-    if (!from.entries[index].active) engine.zero(const_cast<void*>(sum.data), sum.count * sizeof(float));
+  if (!options.first) return engine.map(rows, detail::ready<detail::add_to_sums<false>>{});
+  engine.map(rows, detail::ready<detail::add_to_sums<true>>{});
+  to->for_each_used([&](std::size_t index, const tensor_view& sum) {
+    if (!from->entries[index].active) engine.zero(const_cast<void*>(sum.data), sum.count * sizeof(float));
   });
 }
 
