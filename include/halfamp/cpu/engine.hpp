@@ -112,6 +112,21 @@ class cpu_engine final : public memory_space {
     reduce(rows, make, no_finish{});
   }
 
+  /// Calls `work(context, i)` for each i below `count`, on the threads.
+  void share(std::size_t count, void (*work)(const void*, std::size_t), const void* context) const {
+    if (threads > 1) return team_->share(threads, count, work, context);
+    for (std::size_t i = 0; i < count; ++i) work(context, i);
+  }
+
+  /// Room for the partial results of one pass.
+  std::byte* results(std::size_t bytes) {
+    if (result_bytes_ < bytes) {
+      results_ = allocate(bytes);
+      result_bytes_ = bytes;
+    }
+    return results_.get();
+  }
+
  private:
   /// A call that is not inlined, so that none of its arithmetic moves ahead of a change of floating-point mode.
   template <class Action>
@@ -132,11 +147,7 @@ class cpu_engine final : public memory_space {
     if constexpr (std::is_base_of_v<no_result, partial>) {
       share(chunks, pass.work, &pass);
     } else {
-      if (result_bytes_ < chunks * sizeof total) {
-        results_ = allocate(chunks * sizeof total);
-        result_bytes_ = chunks * sizeof total;
-      }
-      pass.results = results_.get();
+      pass.results = results(chunks * sizeof total);
       share(chunks, pass.work, &pass);
       for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
         partial result;
@@ -145,11 +156,6 @@ class cpu_engine final : public memory_space {
       }
     }
     return total;
-  }
-
-  void share(std::size_t count, void (*work)(const void*, std::size_t), const void* context) const {
-    if (threads > 1) return team_->share(threads, count, work, context);
-    for (std::size_t i = 0; i < count; ++i) work(context, i);
   }
 
   std::shared_ptr<std::byte> results_;

@@ -53,12 +53,8 @@ class cuda_engine final : public cuda_memory {
   /// No rows make one launch too, since there is still a result to write.
   template <class Row, std::size_t Extent, functor_maker Make, finisher_of<Make> Finish>
   void reduce(std::span<const Row, Extent> rows, const Make& make, const Finish& finish) {
-    using partial = typename made_by<Make>::partial;
     const call_scope call{*this};
-    cuda_pass<Make, Finish> pass{make,
-                                 finish,
-                                 {reinterpret_cast<unsigned*>(scratch_.get()),
-                                  reinterpret_cast<partial*>(scratch_.get() + max_partial_bytes), true, false}};
+    auto pass = start_pass(make, finish);
     if constexpr (Extent == 1) {
       launch_some<1>(pass, std::span<const Row>{rows});
     } else {
@@ -74,6 +70,14 @@ class cuda_engine final : public cuda_memory {
   }
 
  private:
+  friend struct cuda_matrices;
+
+  template <class Make, class Finish>
+  cuda_pass<Make, Finish> start_pass(const Make& make, const Finish& finish) {
+    auto* partials = reinterpret_cast<typename made_by<Make>::partial*>(scratch_.get() + max_partial_bytes);
+    return {make, finish, {reinterpret_cast<unsigned*>(scratch_.get()), partials, true, false}};
+  }
+
   /// Launches as many rows as the table holds, and returns the others.
   template <int Capacity, class Pass, class Row>
   std::span<const Row> launch_some(Pass& pass, std::span<const Row> rows) {
