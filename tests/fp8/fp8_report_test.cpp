@@ -1,10 +1,16 @@
 // The cases of fp8/ and report/ that every executor shares, and those too long for a simulated device.
 #include "fp8/block_cases.hpp"
 #include "fp8/delayed_cases.hpp"
+#include "fp8/matrix_cases.hpp"
 #include "fp8/quantize_cases.hpp"
+#include "fp8/rank_cases.hpp"
 #include "report/histogram_cases.hpp"
 #include "report/recorder_cases.hpp"
 #include "report/training_cases.hpp"
+
+TEST_CASE("matrices of many tiles have the reference's bits, when their transposed copy bypasses the caches too") {
+  for (const std::size_t offset : {0, 16, 63}) test::check_matrix<test::e4m3, halfamp::bfloat16>({512, 8300}, offset);
+}
 
 TEST_CASE("a recorder keeps two million steps in its fixed spans") {
   const auto exec = test::make_executor();

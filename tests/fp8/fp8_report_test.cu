@@ -1,12 +1,30 @@
 // The cases of fp8/ and report/ that every executor shares, and those for CUDA alone.
 #include "fp8/block_cases.hpp"
 #include "fp8/delayed_cases.hpp"
+#include "fp8/matrix_cases.hpp"
 #include "fp8/quantize_cases.hpp"
+#include "fp8/rank_cases.hpp"
 #include "report/histogram_cases.hpp"
 #include "report/recorder_cases.hpp"
 #include "report/training_cases.hpp"
 
 #include "support/graph.cuh"
+
+namespace test {
+
+/// One rank, whose collective is queued on the stream. One that is down writes nothing, and says nothing.
+struct stream_echo {
+  bool is_down = false;
+
+  [[nodiscard]] int ranks() const { return 1; }
+  [[nodiscard]] halfamp::gradients layout() const { return halfamp::gradients::replicated; }
+
+  void all_gather(const void* mine, void* all, std::size_t bytes, cudaStream_t on) const {
+    if (!is_down) check(cudaMemcpyAsync(all, mine, bytes, cudaMemcpyDeviceToDevice, on));
+  }
+};
+
+}  // namespace test
 
 TEST_CASE("delayed quantizing is one launch, 3 bytes an element and no wait" * doctest::skip(!test::simulated)) {
   constexpr std::size_t count = 1 << 18;
@@ -18,6 +36,66 @@ TEST_CASE("delayed quantizing is one launch, 3 bytes an element and no wait" * d
   CHECK_EQ(counts.waits + counts.copies + counts.memsets + counts.allocations + counts.local_bytes, 0);
   CHECK_LE(32 * counts.sectors, 33 * count / 10);
   CHECK_LT(counts.read + counts.written, 3 * count + 512);
+}
+
+TEST_CASE("both copies of a matrix are one launch and 4 bytes an element" * doctest::skip(!test::simulated)) {
+  const halfamp::matrix_shape shape{.rows = 384, .columns = 640};
+  const std::size_t count = shape.rows * shape.columns;
+  const auto exec = test::make_executor();
+  auto scaler = halfamp::make_delayed_scaler<test::e4m3>(exec);
+  const auto check = [&](std::size_t launches, std::size_t bytes, double most_sectors, const auto& work) {
+    const auto counts = test::count(work);
+    CHECK_EQ(counts.launches, launches);
+    CHECK_EQ(counts.waits + counts.copies + counts.memsets + counts.allocations + counts.local_bytes, 0);
+    CHECK_GE(counts.read + counts.written, bytes);
+    CHECK_LT(counts.read + counts.written, bytes + bytes / 50);
+    CHECK_LE(32.0 * counts.sectors, most_sectors * bytes);
+  };
+  for (const std::size_t offset : {0, 1}) {
+    const auto source = test::zeros<halfamp::bfloat16>(count, offset);
+    const auto target = test::zeros<test::e4m3>(count, offset), transposed = test::zeros<test::e4m3>(count, offset);
+    const auto scales = test::zeros<std::uint8_t>(count / 32), turned_scales = test::zeros<std::uint8_t>(count / 32);
+    const halfamp::mx_matrix<test::e4m3> plain{target, scales}, turned{transposed, turned_scales};
+    const double most = offset == 0 ? 1.01 : 1.8;
+    check(1, 4 * count, most, [&] { scaler.quantize(source, target, transposed, shape); });
+    check(2, 6 * count, most, [&] { (void)halfamp::quantize(exec, source, target, transposed, shape); });
+    check(1, 4 * count + count / 16, most, [&] { halfamp::quantize_blocks(exec, source, shape, plain, turned); });
+  }
+}
+
+TEST_CASE("a captured graph quantizes a matrix, shares the amax, and vetoes the step of a NaN") {
+  const auto exec = test::make_executor();
+  const test::buffer<float> source{0, 0}, gradient{1};
+  const test::buffer<test::e4m3> transposed{0, 0};
+  const test::buffer<int> flag{0};
+  auto fp8 = halfamp::make_delayed_scaler<test::e4m3>(exec);
+  halfamp::loss_scaler scaler{exec};
+  test::stream_echo reducer;
+  halfamp::pending<halfamp::verdict> verdict;
+  const auto step = [&] {
+    test::check(cudaMemsetAsync(flag.data(), 0, sizeof(int), test::stream));
+    fp8.quantize(source, nullptr, transposed, halfamp::matrix_shape{1, 2},
+                 halfamp::delayed_call_options{.set_if_nonfinite = flag.data()});
+    verdict = scaler.check(test::list_of(gradient), halfamp::check_options{.skip_if = flag.data()}, reducer);
+    halfamp::update_all_across(exec, reducer, fp8);
+    scaler.update();
+  };
+  step();
+  const test::captured_graph graph{[&] {
+    step();
+    CHECK_REFUSED("a graph cannot capture it", halfamp::update_all_across(exec, test::turns{1}, fp8));
+  }};
+  for (const double amax : {test::nan, 8.0}) {
+    source.write(test::elements<float>({1, amax}));
+    graph.replay();
+    CHECK_EQ(verdict.get().vetoed, test::is_nan(amax));
+    CHECK_EQ(fp8.scale(), test::is_nan(amax) ? 1 : 56);
+  }
+  reducer.is_down = true;
+  fp8.quantize(source, transposed);
+  halfamp::update_all_across(exec, reducer, fp8);
+  CHECK_EQ(fp8.state().history.size(), 1);
+  CHECK_EQ(fp8.state().nonfinite_steps, 2);
 }
 
 TEST_CASE("many scalers update in one launch" * doctest::skip(!test::simulated)) {
@@ -88,5 +166,6 @@ TEST_CASE("host memory is refused for exponents, scales and histograms") {
   list.add(&one, 1);
   CHECK_REFUSED("host memory", halfamp::quantize_blocks(exec, wide.data(), narrow.data(), &exponent, 1));
   CHECK_REFUSED("host memory", halfamp::dequantize(exec, narrow.data(), wide.data(), 1, &one));
+  CHECK_REFUSED("host memory", halfamp::quantize(exec, &one, narrow, nullptr, halfamp::matrix_shape{1, 1}));
   CHECK_REFUSED("host memory", halfamp::histograms(exec, list));
 }

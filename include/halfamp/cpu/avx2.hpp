@@ -112,6 +112,23 @@ struct avx2_isa {
     __builtin_memcpy(to, &gathered, lanes);
   }
 
+  // Only the x86 sets have these two, for `codec::store_two`.
+  /// Each lane becomes the sum of its signed halves, times those of `weights`.
+  HALFAMP_DETAIL_AVX2 static void weigh_halves(words& x, std::uint32_t weights) {
+    asm("vpmaddwd" HALFAMP_DETAIL_3 : "=x"(x) : "x"(x), "x"(words{} + weights));
+  }
+  /// The second byte of each lane of two registers, whose lanes are below 2^15, with the signs of two others.
+  HALFAMP_DETAIL_AVX2 static void store_signed_bytes(std::uint8_t* to, const words (&x)[2], const reals (&of)[2]) {
+    words both, signs;
+    asm("vpackssdw" HALFAMP_DETAIL_3 : "=x"(both) : "x"(x[0]), "x"(x[1]));
+    asm("vpackssdw" HALFAMP_DETAIL_3 : "=x"(signs) : "x"(of[0]), "x"(of[1]));
+    both |= signs & 0x80008000U;
+    constexpr std::uint32_t low = 0x07050301, high = 0x0f0d0b09;
+    asm("vpshufb" HALFAMP_DETAIL_3 : "=x"(both) : "x"(both), "x"(words{low, high, 0, 0, low, high}));
+    asm("vpermd" HALFAMP_DETAIL_3 : "=x"(both) : "x"(words{0, 4, 1, 5}), "x"(both));
+    __builtin_memcpy(to, &both, sizeof both / 2);
+  }
+
   HALFAMP_DETAIL_AVX2 static void from_float16(reals& out, const halves& x) {
     asm("vcvtph2ps" HALFAMP_DETAIL_2 : "=x"(out) : HALFAMP_DETAIL_ANYWHERE(x));
   }

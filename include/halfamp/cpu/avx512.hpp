@@ -95,6 +95,21 @@ struct avx512_isa {
     __builtin_memcpy(to, &bytes, sizeof bytes);
   }
 
+  HALFAMP_DETAIL_AVX512 static void weigh_halves(words& x, std::uint32_t weights) {
+    asm("vpmaddwd" HALFAMP_DETAIL_3 : "=v"(x) : "v"(x), "v"(words{} + weights));
+  }
+  HALFAMP_DETAIL_AVX512 static void store_signed_bytes(std::uint8_t* to, const words (&x)[2], const reals (&of)[2]) {
+    words both, signs;
+    asm("vpackssdw" HALFAMP_DETAIL_3 : "=v"(both) : "v"(x[0]), "v"(x[1]));
+    asm("vpackssdw" HALFAMP_DETAIL_3 : "=v"(signs) : "v"(of[0]), "v"(of[1]));
+    both |= signs & 0x80008000U;
+    constexpr std::uint32_t low = 0x07050301, high = 0x0f0d0b09;
+    constexpr words odd_bytes{low, high, 0, 0, low, high, 0, 0, low, high, 0, 0, low, high};
+    asm("vpshufb" HALFAMP_DETAIL_3 : "=v"(both) : "v"(both), "v"(odd_bytes));
+    asm("vpermd" HALFAMP_DETAIL_3 : "=v"(both) : "v"(words{0, 4, 8, 12, 1, 5, 9, 13}), "v"(both));
+    __builtin_memcpy(to, &both, sizeof both / 2);
+  }
+
   HALFAMP_DETAIL_AVX512 static void from_float16(reals& out, const halves& x) {
     asm("vcvtph2ps" HALFAMP_DETAIL_2 : "=v"(out) : HALFAMP_DETAIL_ANYWHERE(x));
   }
@@ -112,7 +127,8 @@ struct avx512_isa {
   template <int Which>
   HALFAMP_DETAIL_AVX512 static avx2_isa::words half(const words& x) {
     avx2_isa::words result;
-    asm("vextracti32x8" HALFAMP_DETAIL_3 : "=v"(result) : "v"(x), "i"(Which));
+    if constexpr (Which == 0) __builtin_memcpy(&result, &x, sizeof result);
+    if constexpr (Which == 1) asm("vextracti32x8" HALFAMP_DETAIL_3 : "=v"(result) : "v"(x), "i"(1));
     return result;
   }
 };

@@ -38,7 +38,8 @@ struct cpu_run {
   cpu_piece<Signature::operands> piece;
   std::size_t first = 0;
   int count = 0;
-  std::uintptr_t ahead = prefetch_distance();
+  /// A target of bytes keeps few cache lines in flight, so such a pass looks twice as far.
+  std::uintptr_t ahead = prefetch_distance() * (Signature::bytes(1) == 1 ? 2 : 1);
   /// A bit for each operand that has been stored to.
   mutable unsigned stored = 0;
 

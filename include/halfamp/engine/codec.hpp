@@ -63,6 +63,29 @@ struct codec {
     }
   }
 
+  /// Two registers of values that fit, as FP8. It rounds as `round_to_float8` does, but one multiplication of halves
+  /// joins the sum's exponent and its last bits, and the registers share the rest.
+  HALFAMP_DETAIL_ANY_CALLEE
+  template <dtype Format>
+  HALFAMP_DETAIL_INLINE static void store_two(std::uint8_t* to, const reals (&x)[2]) {
+    constexpr std::uint32_t kept = encoding<Format>::mantissa_bits, dropped = 23 - kept;
+    constexpr std::uint32_t least_exponent = 128 - encoding<Format>::bias;
+    words codes[2], least, to_anchor;
+    Isa::fill(least, least_exponent << 23);
+    Isa::fill(to_anchor, (dropped << 23) + 0x10000 - ((least_exponent + dropped) << kept));
+    const auto round = [&](words& code, const reals& value) __attribute__((always_inline)) {
+      words power = __builtin_bit_cast(words, value) & 0x7f800000U;
+      Isa::max(power, least);
+      reals sum = __builtin_bit_cast(reals, power + to_anchor);
+      Isa::add(sum, __builtin_bit_cast(reals, __builtin_bit_cast(words, value) & 0x7fffffffU));
+      code = __builtin_bit_cast(words, sum);
+      Isa::weigh_halves(code, 2U << kept << 16 | 256);
+    };
+    round(codes[0], x[0]);
+    round(codes[1], x[1]);
+    Isa::store_signed_bytes(to, codes, x);
+  }
+
   HALFAMP_DETAIL_ANY_CALLEE
   template <class Unsigned>
   HALFAMP_DETAIL_INLINE static void load_integers(words& out, const Unsigned* from) {

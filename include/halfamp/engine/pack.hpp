@@ -42,6 +42,8 @@ struct basic_pack<Isa, std::index_sequence<I...>> {
 
   template <dtype Format, bool Fits = false>
   HALFAMP_DETAIL_INLINE void store(bits_t<Format>* to, std::size_t gap) const {
+    if constexpr (Fits && sizeof *to == 1 && registers == 2 && requires { &Isa::store_signed_bytes; })
+      if (gap == Isa::lanes) return codec<Isa>::template store_two<Format>(to, part);
     (codec<Isa>::template store<Format, Fits>(to + I * gap, part[I]), ...);
   }
 

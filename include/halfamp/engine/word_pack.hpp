@@ -88,7 +88,7 @@ struct basic_word_pack<Isa, std::index_sequence<I...>> {
   HALFAMP_DETAIL_ANY_CALLEE
   [[nodiscard]] HALFAMP_DETAIL_INLINE word largest() const {
     words top = part[0];
-    (Isa::max(top, part[I]), ...);
+    ((I == 0 ? void() : Isa::max(top, part[I])), ...);
     return opaque(Isa::largest(top));
   }
 

@@ -57,9 +57,11 @@ template <dtype Format>
 struct record_amax {
   delayed_memory* memory;
   quantized* result;
+  delayed_call_options options;
 
   HALFAMP_DETAIL_INLINE void operator()(const amax_bits& amax) const {
-    memory->step.merge(amax);
+    if (options.record) memory->step.merge(amax);
+    amax.raise(options.set_if_nonfinite);
     *result = describe_quantized<Format>(memory->scale, amax);
   }
 };
@@ -74,11 +76,9 @@ struct resume_delayed {
   }
 };
 
-/// The addresses travel as a kernel's argument, so a captured graph owns its copy.
-template <int Capacity>
 struct update_delayed {
-  delayed_memory* scalers[Capacity];
-  HALFAMP_DETAIL_INLINE void operator()(std::uint32_t index) const { scalers[index]->update(); }
+  delayed_memory* memory;
+  HALFAMP_DETAIL_INLINE void operator()() const { memory->update(); }
 };
 
 }  // namespace halfamp::detail

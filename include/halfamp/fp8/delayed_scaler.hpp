@@ -40,19 +40,36 @@ class delayed_scaler {
   /// Stores fp8(x × scale) and records the amax, in one pass. Several calls in a step share the scale, and their
   /// largest amax counts. Does not wait. Refuses overlapping tensors.
   template <class From>
-  pending<quantized> quantize(const From* source, Fp8* target, std::size_t count) {
+  pending<quantized> quantize(const From* source, Fp8* target, std::size_t count,
+                              const delayed_call_options& options = {}) {
     const detail::call_scope call{detail::engine_of(exec_)};
-    const detail::row<2> row = detail::fp8_row<From, Fp8>(exec_, source, target, count);
+    const detail::row<2> row = detail::fp8_row<From, Fp8>(exec_, source, target, count, options.set_if_nonfinite);
     detail::new_result<quantized> result{exec_};
-    using functor = detail::scale_to_fp8<dtype_of<From>, dtype_of<Fp8>>;
-    engine().reduce(detail::only(row), detail::with_factor<functor>{scale_ptr()},
-                    detail::record_amax<dtype_of<Fp8>>{memory(), result.address});
+    engine().reduce(detail::only(row), scaling<From>(), recording(result, options));
+    return std::move(result.value);
+  }
+
+  /// The same between two contiguous ranges of one size.
+  template <detail::memory_range Source, detail::memory_range Target>
+  pending<quantized> quantize(const Source& source, Target&& target, const delayed_call_options& options = {}) {
+    return quantize(detail::data_of(source), detail::data_of(target), detail::common_size(source, target), options);
+  }
+
+  /// The same for a matrix, whose rows go to `target` and whose columns go to `transposed`, from one read. Either may
+  /// be null. Each is a pointer or a contiguous range. Also refuses a bad shape, and a range that is too short.
+  template <detail::memory_argument Source, detail::memory_argument Target, detail::memory_argument Transposed>
+  pending<quantized> quantize(const Source& source, Target&& target, Transposed&& transposed, const matrix_shape& shape,
+                              const delayed_call_options& options = {}) {
+    const detail::call_scope call{detail::engine_of(exec_)};
+    const auto job = detail::quantizing_job<Fp8>(exec_, source, target, transposed, shape, options.set_if_nonfinite);
+    detail::new_result<quantized> result{exec_};
+    detail::reduce_matrix(engine(), job, scaling<detail::element_in_t<const Source>>(), recording(result, options));
     return std::move(result.value);
   }
 
   /// Ends the step: its amax enters the history, and the scale becomes largest × 2^-margin / amax, from 2^-127 to
   /// the largest float. An amax that is 0 or not finite changes neither. Does not wait.
-  void update() { engine().each(1, detail::update_delayed<1>{{memory()}}); }
+  void update() { engine().once(detail::update_delayed{memory()}); }
 
   /// Waits.
   [[nodiscard]] float scale() const { return read().scale; }
@@ -108,6 +125,15 @@ class delayed_scaler {
   [[nodiscard]] detail::delayed_memory* memory() const {
     if (!allocation_) detail::fail("this delayed_scaler was moved from: use the one that it was moved to");
     return reinterpret_cast<detail::delayed_memory*>(allocation_.get());
+  }
+
+  template <class From>
+  [[nodiscard]] auto scaling() const {
+    return detail::with_factor<detail::scale_to_fp8<dtype_of<From>, dtype_of<Fp8>>>{scale_ptr()};
+  }
+
+  [[nodiscard]] auto recording(const detail::new_result<quantized>& result, const delayed_call_options& options) const {
+    return detail::record_amax<dtype_of<Fp8>>{memory(), result.address, options};
   }
 
   [[nodiscard]] detail::delayed_memory read() const {

@@ -19,6 +19,14 @@ struct delayed_options {
   amax_choice amax = amax_choice::largest;
 };
 
+/// For one `quantize` of a delayed scaler.
+struct delayed_call_options {
+  /// The amax counts towards the next scale. Turn it off to evaluate.
+  bool record = true;
+  /// As in `current_options`.
+  int* set_if_nonfinite = nullptr;
+};
+
 /// All that a delayed scaler remembers.
 struct delayed_state {
   dtype format = dtype::float8_e4m3;

@@ -29,6 +29,11 @@ struct amax_bits {
 
   HALFAMP_DETAIL_INLINE void merge(const amax_bits& other) { bits = other.bits > bits ? other.bits : bits; }
   [[nodiscard]] HALFAMP_DETAIL_INLINE bool finite() const { return bits < float_infinity_bits; }
+
+  /// For `set_if_nonfinite`, which may be null.
+  HALFAMP_DETAIL_INLINE void raise(int* flag) const {
+    if (flag != nullptr && !finite()) *flag = 1;
+  }
 };
 
 /// A scale is rounded, so it may take its own amax one step of a float past the top. That does not count.
@@ -67,28 +72,23 @@ HALFAMP_DETAIL_INLINE Pack dequantized(const Pack& x, float inverse_scale) {
                                 product.clamped(detail::bit_cast<float>(+largest_bits<To>)).bits()));
 }
 
-/// Multiplies in float and converts.
 template <dtype From, dtype To>
-struct scale_values : copy_values<From, To> {
+struct scale_from_fp8 : copy_values<From, To> {
   float factor;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     HALFAMP_DETAIL_UNROLL
-    for (int i = 0; i < run.packs(); ++i) {
-      if constexpr (size_of(From) == 1) {
-        run.template store<1>(i, dequantized<From, To>(run.template load<0>(i), factor));
-      } else {
-        run.template store<1>(i, run.template load<0>(i) * Run::pack::filled(factor));
-      }
-    }
+    for (int i = 0; i < run.packs(); ++i)
+      run.template store<1>(i, dequantized<From, To>(run.template load<0>(i), factor));
   }
 };
 
-/// The same into FP8, and finds the source's amax on the way.
+/// Multiplies in float and converts, and finds the source's amax on the way.
 template <dtype From, dtype To>
-struct scale_to_fp8 : scale_values<From, To> {
+struct scale_to_fp8 : copy_values<From, To> {
   using partial = amax_bits;
+  float factor;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, amax_bits& amax) const {
@@ -105,13 +105,13 @@ struct scale_to_fp8 : scale_values<From, To> {
 
  private:
   [[nodiscard]] HALFAMP_DETAIL_INLINE bool fits(amax_bits amax) const {
-    return amax.finite() && !saturates<To>(amax, this->factor);
+    return amax.finite() && !saturates<To>(amax, factor);
   }
 
   template <bool Fits, class Run>
   HALFAMP_DETAIL_INLINE void convert_run(const Run& run, amax_bits& amax) const {
     using pack = typename Run::pack;
-    const pack scale = pack::filled(this->factor);
+    const pack scale = pack::filled(factor);
     typename Run::words peak = 0;
     HALFAMP_DETAIL_UNROLL
     for (int i = 0; i < run.packs(); ++i) {
@@ -134,13 +134,23 @@ struct with_factor {
   }
 };
 
-/// The checked row between a tensor of float, float16 or bfloat16 and one of FP8.
-template <class Wide, class Fp8, executor Executor, class From, class To>
-row<2> fp8_row(const Executor& exec, const From* source, To* target, std::size_t count) {
+template <class Wide, class Fp8>
+constexpr void require_fp8_types() {
   static_assert(element<Fp8> && sizeof(Fp8) == 1, "give an FP8 type here, such as halfamp::float8_e4m3 or float8_e5m2");
   static_assert(element<Wide> && (sizeof(Wide) == 2 || sizeof(Wide) == 4),
                 "FP8 is made from, and turned back into, float, float16 or bfloat16: cast other types first");
-  return conversion_row(exec, source, target, count);
+}
+
+/// The checked row between a tensor of float, float16 or bfloat16 and one of FP8.
+template <class Wide, class Fp8, executor Executor, class From, class To>
+row<2> fp8_row(const Executor& exec, const From* source, To* target, std::size_t count, const int* flag = nullptr) {
+  require_fp8_types<Wide, Fp8>();
+  const row<2> values = conversion_row(exec, source, target, count);
+  if (flag == nullptr) return values;
+  require_value(exec, flag, "set_if_nonfinite");
+  for (const tensor_view& tensor : {view_of(source, count, "source"), view_of(target, count, "target")})
+    if (overlap(tensor, {flag, 1})) fail("set_if_nonfinite overlaps ", describe(tensor), ": give each its own memory");
+  return values;
 }
 
 }  // namespace halfamp::detail
