@@ -282,7 +282,7 @@ TEST_CASE("a load that runs out of memory has changed nothing, and a save leaves
     sgd.add(second.weights, second.gradients, {.group = sgd.add_group({.momentum = momentum})});
     return sgd;
   };
-  auto saved = made(0.5), resumed = made(0);
+  auto saved = made(0.5);
   saved.step();
   saved.set_active(0, false);
   test::write(folder.file, "old");
@@ -293,17 +293,20 @@ TEST_CASE("a load that runs out of memory has changed nothing, and a save leaves
                                       }),
            0);
 
-  first.weights.write({5, 5});
-  const halfamp::tensor_list sharing = resumed.gradients();  // so that a change to the list allocates
-  const auto before = test::state_of(resumed);
-  CHECK_GT(test::fail_each_allocation([&] { halfamp::load_checkpoint(folder.file, resumed); },
-                                      [&] {
-                                        CHECK_SAME_STATE(test::state_of(resumed), before);
-                                        CHECK_EQ(resumed.lr(), 0);
-                                        CHECK_EQ(first.weights.read()[0], 5);
-                                      }),
-           0);
-  CHECK_SAME_STATE(test::state_of(resumed), test::state_of(saved));
+  for (const double momentum : {0.0, 0.25}) {
+    auto resumed = made(momentum);
+    first.weights.write({5, 5});
+    const halfamp::tensor_list sharing = resumed.gradients();  // so that a change to the list allocates
+    const auto before = test::state_of(resumed);
+    CHECK_GT(test::fail_each_allocation([&] { halfamp::load_checkpoint(folder.file, resumed); },
+                                        [&] {
+                                          CHECK_SAME_STATE(test::state_of(resumed), before);
+                                          CHECK_EQ(resumed.lr(), momentum);
+                                          CHECK_EQ(first.weights.read()[0], 5);
+                                        }),
+             0);
+    CHECK_SAME_STATE(test::state_of(resumed), test::state_of(saved));
+  }
 }
 
 TEST_CASE("a save that cannot be done says why, and leaves the old file") {

@@ -38,6 +38,7 @@ class tensor_matcher {
   /// One for each of `parameters.all()`.
   std::vector<saved_tensor> match(const parameter_list& parameters) {
     std::vector<saved_tensor> tensors;
+    tensors.reserve(names_.tensors.size());
     for (std::size_t i = 0; i < names_.tensors.size(); ++i)
       tensors.push_back(match(parameters.all()[i], record_of(parameters, i)));
     for (const json& record : records_.members())

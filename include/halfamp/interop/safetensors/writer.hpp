@@ -46,8 +46,8 @@ inline void write_file(const fs::path& path, metadata entries, std::vector<array
   }
   const std::size_t data_begin = encode(contents).size();
   if (data_begin - length_bytes > max_header_bytes || arrays.size() > max_arrays)
-    file.refuse(arrays.size(), " arrays and a header of ", data_begin, " bytes pass the limits of ", max_arrays,
-                " and ", max_header_bytes, ": join small tensors, or shorten their names");
+    file.refuse("it would have ", arrays.size(), " arrays and a header of ", data_begin, " bytes, and the limits are ",
+                max_arrays, " and ", max_header_bytes, ": join small tensors, or shorten their names");
 
   for (std::size_t i = 0; i < arrays.size(); ++i)
     contents.arrays[i].checksum_text = write_array(file, data_begin + arrays[i].array.begin, arrays[i], through).text();
