@@ -33,7 +33,7 @@ struct avx2_isa {
   /// Compiles a kernel, and all that it calls, for this instruction set.
   template <class Kernel, class... Arguments>
   HALFAMP_DETAIL_AVX2 __attribute__((flatten)) static void enter(Arguments... arguments) {
-    Kernel::name_callees();
+    if constexpr (requires { Kernel::name_callees(); }) Kernel::name_callees();
     Kernel::run(arguments...);
   }
 

@@ -19,7 +19,7 @@ struct avx512_isa {
 
   template <class Kernel, class... Arguments>
   HALFAMP_DETAIL_AVX512 __attribute__((flatten)) static void enter(Arguments... arguments) {
-    Kernel::name_callees();
+    if constexpr (requires { Kernel::name_callees(); }) Kernel::name_callees();
     Kernel::run(arguments...);
   }
 
