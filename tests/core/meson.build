@@ -21,19 +21,20 @@ test(
 
 # Unoptimised, so that no call is inlined and the first file's copy of each function is the one that runs.
 mixed_flags = []
-foreach name, flags : {'bare': ['-fno-exceptions', '-fno-rtti'], 'test': []}
+bare_flags = ['-fno-exceptions', '-fno-rtti'] + (host_machine.cpu_family() == 'x86_64' ? ['-masm=intel'] : [])
+foreach name, flags : {'bare': bare_flags, 'test': []}
   mixed_flags += static_library(
     'mixed_flags_' + name,
     'mixed_flags_@0@.cpp'.format(name),
     cpp_args: flags,
-    dependencies: test_dep,
+    dependencies: [test_dep, name == 'test' ? openmp_dep : []],
     override_options: 'optimization=0',
     build_by_default: false,
   ).extract_all_objects(recursive: false)
 endforeach
 foreach name, objects : {'first': mixed_flags, 'last': [mixed_flags[1], mixed_flags[0]]}
-  program = executable('bare_' + name, objects: objects, dependencies: test_dep, build_by_default: false)
-  test('a file with no exceptions or RTTI linked ' + name, program, suite: 'once')
+  program = executable('bare_' + name, objects: objects, dependencies: [test_dep, openmp_dep], build_by_default: false)
+  test('a file with other flags linked ' + name, program, suite: 'once')
 endforeach
 
 if have_cuda

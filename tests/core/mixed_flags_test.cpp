@@ -1,4 +1,4 @@
-// Linked before and after a file that has no exceptions and no RTTI.
+// Linked before and after a file that has no exceptions, no RTTI and no OpenMP.
 #include "mixed_flags.hpp"
 
 #include "support/refusal.hpp"
@@ -28,4 +28,19 @@ TEST_CASE("both files tell types apart") {
   CHECK_EQ(&halfamp::get_by_path<leaf>(tree, "first"), &tree.first);
   CHECK_EQ(halfamp::find_by_path<const leaf>(tree, "second"), nullptr);
   CHECK_REFUSED(", not a ", halfamp::get_by_path<int>(tree, "second"));
+}
+
+#ifdef _OPENMP
+TEST_CASE("an executor has its threads, whichever file makes it") {
+  const halfamp::cpu_executor exec{2};
+  CHECK_EQ(exec.threads(), 2);
+  CHECK_EQ(ask_in_a_pass(exec, omp_get_num_threads), 2);
+  CHECK_EQ(ask_in_bare_file(3, omp_get_num_threads), 3);
+}
+#endif
+
+TEST_CASE("the assembler's syntax does not change a step") {
+  using enum halfamp::instruction_set;
+  for (const auto set : {portable, avx2, avx512, neon})
+    if (is_supported(set)) CHECK_EQ(train_in_bare_file(set), doctest::Approx(0.9).epsilon(1e-6));
 }
