@@ -70,6 +70,10 @@ foreach name, sources : cuda_tests
       override_options: ['optimization=plain', 'b_ndebug=true'],
     )
     test(name, gpu_runner, args: program, suite: 'cuda', timeout: 600, priority: 1)
+    if name == 'cuda optimizers'
+      tiles = [program, '--test-case=*whole tiles*']
+      test('whole tiles on 132 SMs', gpu_runner, args: tiles, env: 'CUDASIM_SMS=132', suite: 'cuda', timeout: 600)
+    endif
   else
     skipped_tests += name
   endif

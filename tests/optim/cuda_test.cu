@@ -1,10 +1,17 @@
 // The cases that every executor shares, then graphs and what a step costs the device.
+#include "optim/allocation_cases.hpp"
+#include "optim/average_cases.hpp"
+#include "optim/change_cases.hpp"
+#include "optim/extreme_cases.hpp"
+#include "optim/master_cases.hpp"
 #include "optim/optimizer_cases.hpp"
 #include "optim/peer_cases.hpp"
+#include "optim/rule_cases.hpp"
 #include "optim/stochastic_cases.hpp"
+#include "optim/verdict_cases.hpp"
 
 #include "support/gpt2.hpp"
-#include "support/graph.cuh"
+#include "support/traffic.cuh"
 
 TEST_CASE("a captured step replays with the bits of direct steps, under a changing rate") {
   enum class capture : std::uint8_t { nothing, all, all_but_update };
@@ -52,6 +59,20 @@ TEST_CASE("a graph that outlasts a return to an earlier count keeps a late tenso
   CHECK_LT(test::relative_error(late.values()[0], 0.9L), 1e-6);
 }
 
+TEST_CASE_FIXTURE(test::small_trainer, "a captured step warns of a verdict from before the capture, not of its own") {
+  halfamp::pending<halfamp::verdict> captured;
+  const test::captured_graph graph{[&] { captured = check({{1, 3}}); }};
+  for (int i = 0; i < 2; ++i) {
+    graph.replay();
+    sgd.step(captured);
+  }
+  CHECK_EQ(weights.values(), std::vector<double>{4, 2});
+  CHECK_EQ(warned.take(), "");
+  const auto early = check({{1, 3}});
+  const test::captured_graph stale{[&] { sgd.step(early); }};
+  CHECK_EQ(warned.take(), doctest::Contains("made before the capture"));
+}
+
 TEST_CASE("state whose size is a whole number of the device's pages takes no page more") {
   halfamp::adamw adamw{test::make_executor()};
   const std::vector<float> zeros(1 << 19);
@@ -92,4 +113,85 @@ TEST_CASE("a step on GPT-2's tensors is three launches and 30 bytes a parameter"
     test::copy(gradients.data() + 1, &bad, sizeof bad);
   }
   CHECK_EQ(adamw.steps(), 1);
+}
+
+TEST_CASE("a step with groups, a veto and zero_gradients is three launches, and replays under changing options") {
+  const auto train = [](bool captures) {
+    const auto exec = test::make_executor();
+    halfamp::loss_scaler scaler{exec, {.initial = 8}};
+    halfamp::adamw adamw{exec};
+    const test::buffer<halfamp::bfloat16> weights{1, 2}, gradients{0, 0};
+    const test::buffer<int> flag{0};
+    adamw.add(weights.data(), gradients.data(), 1);
+    adamw.add(weights.data() + 1, gradients.data() + 1, 1, halfamp::tensor_options{.group = adamw.add_group({})});
+    const halfamp::check_options limits{.max_norm = 1, .skip_above_norm = 100, .skip_if = flag.data()};
+    const auto step = [&] {
+      adamw.step(scaler.check(adamw.gradients(), limits), halfamp::step_options{.zero_gradients = true});
+      scaler.update();
+    };
+    const test::captured_graph graph{[&] {
+      for (const auto& call : std::initializer_list<std::function<void()>>{
+               [&] { adamw.set_options({}, 1); }, [&] { adamw.add_group({}); }, [&] { adamw.keep_average(0.5); },
+               [&] { adamw.resize(0, weights.data(), gradients.data(), 0); }})
+        CHECK_REFUSED("while the stream is captured", call());
+      if (captures) step();
+    }};
+    CHECK_EQ(graph.nodes(), captures ? 3 : 0);
+
+    for (int i = 0; i < 5; ++i) {
+      gradients.write(test::elements<halfamp::bfloat16>({i == 1 ? 1000 : 3.0 - i, 5.0 * i}));
+      flag.write({i == 3 ? 1 : 0});
+      for (const int group : {0, 1})
+        adamw.set_options(halfamp::adamw_options{.lr = 0.1 / (1 + i + group), .beta1 = 0.9 - 0.1 * (i + group)}, group);
+      if (captures) {
+        graph.replay();
+      } else if (test::simulated) {
+        const auto counts = test::count(step);
+        CHECK_EQ(counts.launches, 3);
+        CHECK_EQ(counts.waits + counts.allocations + counts.copies + counts.memsets, 0);
+        CHECK_LE(counts.runtime_calls, 15);
+      } else {
+        step();
+      }
+      CHECK_EQ(gradients.values(), std::vector<double>{0, 0});
+    }
+    CHECK_EQ(adamw.steps(), 3);
+    return test::state_of(adamw);
+  };
+  CHECK(train(true) == train(false));
+}
+
+TEST_CASE("every pass of an optimizer is coalesced, for each pair of types" * doctest::skip(!test::simulated)) {
+  const auto exec = test::make_executor();
+  const std::vector<double> ones(test::traffic_count, 1);
+  for (const test::placement place : {test::placements[0], test::placements[3]})
+    for (const halfamp::dtype type : test::weight_types)
+      for (const halfamp::dtype gradient_type : test::weight_types) {
+        INFO(name_of(type).data(), " and ", name_of(gradient_type).data());
+        const test::any_buffer weights{type, ones, place.first}, gradients{gradient_type, ones, place.second};
+        const auto with_tensor = [&](auto optimizer) {
+          optimizer.add(weights.data(), type, gradients.data(), gradient_type, ones.size());
+          return optimizer;
+        };
+        const std::size_t weight = size_of(type), gradient = size_of(gradient_type);
+        const std::size_t exact = weight == 2 ? 10 : 8;  // to read and write the exact weight
+        auto adamw = with_tensor(halfamp::adamw{exec});
+        auto sgd = with_tensor(halfamp::sgd{exec});
+        test::check_traffic("AdamW", place, gradient + exact + 16, [&] { adamw.step(); });
+        test::check_traffic("SGD that clears", place, 2 * gradient + exact,
+                            [&] { sgd.step(halfamp::step_options{.zero_gradients = true}); });
+        if (type == halfamp::dtype::bfloat16) {
+          auto lean = with_tensor(halfamp::adamw{exec, halfamp::adamw_options{.stochastic_rounding = true}});
+          test::check_traffic("AdamW with no master", place, gradient + 4 + 16, [&] { lean.step(); });
+        }
+        if (gradient_type != type) continue;
+        if (weight == 2) {
+          test::check_traffic("reload_master", place, 6, [&] { sgd.reload_master(); });
+          test::check_traffic("sync_master", place, 10, [&] { sgd.sync_master(); });
+          test::check_traffic("write_weights", place, 6, [&] { sgd.write_weights(); });
+        }
+        sgd.keep_average(0.5);
+        test::check_traffic("SGD and the average", place, gradient + exact + 12, [&] { sgd.step(); });
+        test::check_traffic("use_average", place, 5 * weight + 4, [&] { (void)sgd.use_average(); });
+      }
 }

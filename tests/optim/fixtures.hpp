@@ -17,6 +17,14 @@ void step(const executor& exec, Optimizer& optimizer, int times = 1) {
   }
 }
 
+/// To a few roundings of floats near 1.
+inline void check_close(const std::vector<double>& got, const std::vector<double>& expected, double tolerance = 1e-6) {
+  REQUIRE_EQ(got.size(), expected.size());
+  INFO(got, " against ", expected);
+  for (std::size_t i = 0; i < got.size(); ++i)
+    CHECK_UNARY(is_finite(got[i]) && std::fabs(got[i] - expected[i]) < tolerance);
+}
+
 using saved_state = std::map<std::string, std::vector<float>>;
 
 template <class Optimizer>

@@ -1,6 +1,7 @@
 """Prints torch_reference.txt: 200 steps of PyTorch's scaler, clipping and optimizers, for peer_cases.hpp."""
 
 import torch
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 TENSORS, SIZE, STEPS = 9, 21, 200
 
@@ -46,7 +47,31 @@ def run(name, make):
     print(name, "".join(skipped), *scales, *(f"{value:.9g}" for value in torch.cat(weights).tolist()))
 
 
+def run_trainer() -> None:
+    """Two groups under schedules, a tensor that is frozen for a while, three micro-batches and an average."""
+    weights = torch.nn.ParameterList([draw(STEPS, tensor) for tensor in range(4)])
+    optimizer = torch.optim.AdamW(
+        [{"params": list(weights)[:2], "weight_decay": 0.1}, {"params": list(weights)[2:], "weight_decay": 0}]
+    )
+    average = AveragedModel(weights, multi_avg_fn=get_ema_multi_avg_fn(0.98))
+    average.update_parameters(weights)
+    for step in range(STEPS):
+        first, second = optimizer.param_groups
+        first.update(lr=0.02 * (1 - step / 250), betas=(0.95 - step / 2000, 0.999))
+        second.update(lr=0.001 + step / 20000, betas=(0.8 + step / 2000, 0.95))
+        weights[1].requires_grad_(not 50 <= step < 120)
+        optimizer.zero_grad()
+        for batch in range(3):
+            torch.cat([weight * draw(3 * step + batch, i) for i, weight in enumerate(weights)]).sum().div(3).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 3.0)
+        optimizer.step()
+        average.update_parameters(weights)
+    print("trainer", *(f"{value:.9g}" for value in torch.cat([*weights, *average.parameters()]).tolist()))
+
+
 print(f"# Made by make_reference.py with PyTorch {torch.__version__}.")
 print("# A line: the optimizer, the steps (x skipped), the scale after each step, and the weights at the end.")
 for item in OPTIMIZERS.items():
     run(*item)
+print("# The last line: the weights at the end, and their average.")
+run_trainer()

@@ -73,24 +73,6 @@ TEST_CASE("tied weights are updated once, and one verdict serves two optimizers"
   CHECK_EQ(b.values(), std::vector<double>{9});
 }
 
-TEST_CASE("a verdict on other gradients draws one warning") {
-  std::vector<std::string> warnings;
-  const auto before = halfamp::set_warning_handler([&](std::string_view text) { warnings.emplace_back(text); });
-  const auto exec = test::make_executor();
-  halfamp::sgd sgd{exec};
-  const test::buffer<float> a{1}, b{1}, flat{1, 2}, of_b{3};
-  sgd.add(a.data(), flat.data() + 1, 1);
-  const auto verdict = [&] { return halfamp::loss_scaler{exec}.check(test::list_of(flat)); };
-  sgd.step(verdict());
-  CHECK(warnings.empty());
-  sgd.add(b, of_b, "forgotten");
-  sgd.step(verdict());
-  sgd.step(verdict());
-  halfamp::set_warning_handler(before);
-  REQUIRE_EQ(warnings.size(), 1);
-  CHECK_NE(warnings[0].find("'forgotten'"), std::string::npos);
-}
-
 TEST_CASE("a run resumes with the same bits, from named views or in the caller's own buffers") {
   const auto exec = test::make_executor();
   const test::buffer<halfamp::float16> weights{1, 2}, gradients{0.3, -0.01};
@@ -147,19 +129,6 @@ TEST_CASE("no two arrays of the state have one name") {
   std::string names;
   for (const auto& view : sgd.state_views()) names += view.name.substr(0, view.name.find('.')) + ' ';
   CHECK(names == "w w#2 w#2#2 4 4#4 ");
-}
-
-TEST_CASE("with no decay an infinite weight, such as a mask, stays as it is") {
-  const auto exec = test::make_executor();
-  halfamp::sgd sgd{exec, {.momentum = 0.9}};
-  halfamp::adamw adam{exec, {.weight_decay = 0, .coupled_decay = true}};
-  const test::buffer<float> a{-test::infinity}, b{-test::infinity}, gradient{0};
-  sgd.add(a, gradient);
-  adam.add(b, gradient);
-  test::step(exec, sgd);
-  test::step(exec, adam);
-  CHECK_EQ(test::first_difference(a.values(), std::vector{-test::infinity}), -1);
-  CHECK_EQ(test::first_difference(b.values(), std::vector{-test::infinity}), -1);
 }
 
 TEST_CASE("every form of add takes options without a name, and ranges may be temporary spans") {
@@ -264,39 +233,4 @@ TEST_CASE("a refused call leaves an optimizer as it was") {
   test::step(exec, sgd);
   CHECK_EQ(a.values(), std::vector<double>{7, 7});
   CHECK_EQ(b.values(), std::vector<double>{9, 9});
-}
-
-TEST_CASE("a rule's values compute as floats do") {
-  using values = halfamp::detail::sample_values;
-  const auto first = [](const values& x) { return x.part[0]; };
-  const values a = -3.0F, b = 4.0F;
-  CHECK_EQ(first(sqrt(a * a + b * b) / 2.0F - 1.0F), 1.5F);
-  CHECK_EQ(first(-abs(a)), -3);
-  CHECK_EQ(first(max(a, b) * 10.0F + min(a, b)), 37);
-  CHECK_EQ(first(max(b, a) * 10.0F + min(b, a)), 37);
-  CHECK_EQ(first(sign(a) * 10.0F + sign(b) + sign(values{0.0F})), -9);
-}
-
-namespace test {
-
-/// With no moments and no assignment, the least that a rule can have.
-struct sign_descent {
-  static constexpr std::array<const char*, 0> moments{};
-  const float length;
-
-  template <class V>
-  HALFAMP_HOST_DEVICE void operator()(V& weight, const V& gradient, V*, halfamp::step_info info) const {
-    weight -= sign(gradient) * length * info.lr * static_cast<float>(info.step);
-  }
-};
-
-}  // namespace test
-
-TEST_CASE("a user's own rule runs in the fused pass") {
-  const auto exec = test::make_executor();
-  halfamp::fused_optimizer optimizer{exec, test::sign_descent{4}, {.lr = 0.5}};
-  const test::buffer<halfamp::float16> weights{1, 1, 1}, gradients{-0.25, 0, 7};
-  optimizer.add(weights, gradients);
-  test::step(exec, optimizer, 2);
-  CHECK_EQ(weights.values(), std::vector<double>{7, 1, -5});
 }
