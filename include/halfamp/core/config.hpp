@@ -22,6 +22,13 @@
 // Code that kernels share. It must be inlined to take on the instruction set of the kernel that calls it.
 #define HALFAMP_DETAIL_INLINE HALFAMP_HOST_DEVICE __attribute__((always_inline)) inline
 
+// Precedes a call of a user's code from a kernel. clang's `flatten` reaches only direct calls.
+#if defined(__clang__) && !defined(__NVCC__) && __clang_major__ >= 15
+#define HALFAMP_DETAIL_INLINE_CALL [[clang::always_inline]]
+#else
+#define HALFAMP_DETAIL_INLINE_CALL
+#endif
+
 // Host code that is compiled once, and not again in each caller. It is not marked as cold: a compiler would take a
 // function that always calls it, such as a trainer's main, for cold too.
 #define HALFAMP_DETAIL_APART __attribute__((noinline))

@@ -101,7 +101,7 @@ struct update_tensor {
     const floats gradient = factor(floats{run.template load<gradient_operand>(at)});
     floats weight = form::load(run, at);
     floats moments[max_moments] = {run.template load<first_moment_operand + Moment>(at)...};
-    update(weight, gradient, +moments, info);
+    HALFAMP_DETAIL_INLINE_CALL update(weight, gradient, +moments, info);
 
     (run.template store<first_moment_operand + Moment>(at, moments[Moment].packed()), ...);
     form::store(run, at, weight.packed(), rounding);

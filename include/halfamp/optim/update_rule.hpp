@@ -74,7 +74,7 @@ struct wrapped_update {
   HALFAMP_DETAIL_ANY_CALLEE
   template <class V>
   HALFAMP_HOST_DEVICE void operator()(V& weight, const V& gradient, V* moment, const step_info& info) const {
-    around(update, weight, gradient, moment, info);
+    HALFAMP_DETAIL_INLINE_CALL around(update, weight, gradient, moment, info);
   }
 };
 
