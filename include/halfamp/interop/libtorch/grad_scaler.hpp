@@ -119,8 +119,8 @@ class grad_scaler {
   /// was so in an earlier `unscale` of this step. Returns whether it stepped. Refused: a second step of an optimizer
   /// before `update()`, and a `divisor` after `unscale`.
   ///
-  /// `libtorch::adamw` and `sgd` unscale and clip as they step. Unless an `unscale` came first, or another optimizer
-  /// steps with them, their gradients are only read, and may be float16.
+  /// `libtorch::adamw` and `sgd` unscale and clip as they step. Unless an `unscale` came first, or another kind of
+  /// optimizer steps with them, their gradients are only read, and may be float16.
   bool step(optimizer& one, const check_options& options = {}) { return step({&one}, options); }
 
   /// With one norm over all of them. Either all step or none does.
@@ -149,7 +149,8 @@ class grad_scaler {
     stepped_.merge(stepping);
     if (!only_checks && applies(outcome))
       for (optimizer* each : optimizers) each->step();
-    if (enabled_ ? !only_checks : earlier_skip(parameters) != nullptr) ledger_.record(all, outcome, true);
+    // Gradients that were only checked are still scaled, and a scaler that is switched off remembers only vetoes.
+    if (enabled_ ? !only_checks : outcome.vetoed) ledger_.record(all, outcome, true);
     return applies(outcome);
   }
 
