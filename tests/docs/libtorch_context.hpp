@@ -5,6 +5,7 @@
 #include <halfamp/report.hpp>
 
 #include <torch/nn/modules/linear.h>
+#include <torch/serialize.h>
 
 namespace docs {
 
