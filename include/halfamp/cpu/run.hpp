@@ -2,6 +2,7 @@
 #pragma once
 
 #include <halfamp/cpu/instruction_set.hpp>
+#include <halfamp/cpu/paired.hpp>
 #include <halfamp/engine/contract.hpp>
 
 namespace halfamp::detail {
@@ -26,8 +27,10 @@ struct cpu_run {
   // One core reads memory fastest from several places at once. So with a single tensor, each of four registers walks
   // its own quarter of the piece.
   static constexpr bool spread = Signature::operands == 1 && Signature::block == 0;
+  static constexpr bool paired = !spread && Isa::lanes > 1 && all_can_be_paired(Signature{});
   // Plain floats are the path of last resort, and get half the code.
-  using pack = detail::pack<Isa, (spread ? 4 : 2) / (sizeof(typename Isa::reals) == sizeof(float) ? 2 : 1)>;
+  using pack = detail::pack<Isa, (spread || (paired && Signature::block % (4 * Isa::lanes) == 0) ? 4 : 2) /
+                                     (sizeof(typename Isa::reals) == sizeof(float) ? 2 : 1)>;
   using words = typename pack::words;
   static constexpr int packs_in_block = Signature::block == 0 ? 1 : Signature::block / pack::lanes;
 
@@ -48,23 +51,35 @@ struct cpu_run {
   [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint32_t index() const { return piece.index; }
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE words elements(int at) const {
-    return words::lane_numbers(static_cast<word>(gap())) + static_cast<std::uint32_t>(piece.first_element + offset(at));
+    return lane_numbers() + static_cast<std::uint32_t>(piece.first_element + offset(at));
   }
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE words inside(int at) const {
-    return is_below(words::lane_numbers(static_cast<word>(gap())) + static_cast<word>(offset(at)), piece.count);
+    return is_below(lane_numbers() + static_cast<word>(offset(at)), piece.count);
   }
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE bool has_padding() const { return piece.count != piece.packs * pack::lanes; }
 
   template <int Operand>
   [[nodiscard]] HALFAMP_DETAIL_INLINE auto load(int at) const {
     prefetch<Operand>(at);
-    return decode<operand<Operand>, pack>(data<Operand>() + offset(at), gap());
+    if constexpr (paired) {
+      return decode_pairs<operand<Operand>, pack>(data<Operand>() + offset(at),
+                                                  std::make_index_sequence<pack::registers>{});
+    } else {
+      return decode<operand<Operand>, pack>(data<Operand>() + offset(at), gap());
+    }
   }
 
   template <int Operand, bool Fits = false, class Values>
   HALFAMP_DETAIL_INLINE void store(int at, const Values& x) const {
     if constexpr (!operand<Operand>::reads) prefetch<Operand>(at);
-    encode<operand<Operand>, Fits>(data<Operand>() + offset(at), gap(), x);
+    if constexpr (paired) {
+      encode_pairs<operand<Operand>, Fits, Isa>(data<Operand>() + offset(at), x,
+                                                std::make_index_sequence<pack::registers / 2>{});
+    } else {
+      encode<operand<Operand>, Fits>(data<Operand>() + offset(at), gap(), x);
+    }
     stored |= 1U << Operand;
   }
 
@@ -96,11 +111,16 @@ struct cpu_run {
       const std::uintptr_t target = reinterpret_cast<std::uintptr_t>(data<Operand>() + offset(at)) + ahead;
       const std::uintptr_t apart = gap() * sizeof(typename operand<Operand>::bits);
       __builtin_prefetch(reinterpret_cast<const void*>(target));
-      if (spread || apart >= 64) __builtin_prefetch(reinterpret_cast<const void*>(target + apart));
+      if (spread || apart * pack::registers > 64)
+        __builtin_prefetch(reinterpret_cast<const void*>(target + (spread ? apart : 64)));
       if (spread) __builtin_prefetch(reinterpret_cast<const void*>(target + 2 * apart));
       if (spread) __builtin_prefetch(reinterpret_cast<const void*>(target + 3 * apart));
     }
 #endif
+  }
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE words lane_numbers() const {
+    return words::template lane_numbers<paired>(static_cast<word>(gap()));
   }
 
   /// From one register's first element to the next one's.

@@ -45,6 +45,8 @@ class cuda_run {
     return is_below(place, static_cast<word>(end_)) & ~is_below(place, static_cast<word>(begin_));
   }
 
+  [[nodiscard]] __device__ __forceinline__ bool has_padding() const { return begin_ != 0 || end_ != shape::span; }
+
   template <int Operand>
   [[nodiscard]] __device__ __forceinline__ auto load(int at) const {
     bits<Operand> lane[lanes];

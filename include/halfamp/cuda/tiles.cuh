@@ -31,7 +31,8 @@ struct tile_shape {
     int widest = 1;
     for (int i = 0; i < Signature::operands; ++i)
       if (element_bytes<Signature>(i) > widest) widest = element_bytes<Signature>(i);
-    return widest_access_bytes / widest;
+    // A block's results wait in registers for its maximum, so the longest is spread over a whole warp.
+    return Signature::block == 4 * warp_threads ? 4 : widest_access_bytes / widest;
   }();
 
   /// Packs to a thread.

@@ -40,6 +40,7 @@ struct codec {
   }
 
   /// `Fits` promises that no value is a NaN or past the format's largest, which saves FP8 a quarter of its work.
+  /// For bfloat16 it says that the caller has done the rounding, so the low 16 bits are dropped.
   HALFAMP_DETAIL_ANY_CALLEE
   template <dtype Format, bool Fits = false>
   HALFAMP_DETAIL_INLINE static void store(bits_t<Format>* to, const reals& x) {
@@ -54,10 +55,9 @@ struct codec {
       if constexpr (Format == dtype::float16) {
         Isa::to_float16(raw, x);
       } else {
-        const words bits = __builtin_bit_cast(words, x);
-        words nan;
-        find_nans(nan, bits);
-        Isa::narrow(raw, (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16 | (nan & 0x7fffU));
+        words bits;
+        round_to_high_half<Fits>(bits, x);
+        Isa::narrow(raw, bits >> 16);
       }
       __builtin_memcpy(to, &raw, sizeof raw);
     }
@@ -86,6 +86,17 @@ struct codec {
     Isa::store_signed_bytes(to, codes, x);
   }
 
+  /// The high half of each lane is a bfloat16.
+  template <bool Fits>
+  HALFAMP_DETAIL_INLINE static void round_to_high_half(words& out, const reals& x) {
+    out = __builtin_bit_cast(words, x);
+    if constexpr (!Fits) {
+      words nan;
+      find_nans(nan, out);
+      out = (out + 0x7fffU + (out >> 16 & 1U)) | (nan & 0x7fff0000U);
+    }
+  }
+
   HALFAMP_DETAIL_ANY_CALLEE
   template <class Unsigned>
   HALFAMP_DETAIL_INLINE static void load_integers(words& out, const Unsigned* from) {
@@ -107,7 +118,7 @@ struct codec {
       __builtin_memcpy(to, &x, sizeof x);
     } else if constexpr (sizeof *to == 2) {
       halves raw;
-      Isa::narrow(raw, x);
+      Isa::narrow(raw, x & 0xffffU);
       __builtin_memcpy(to, &raw, sizeof raw);
     } else {
       Isa::store_bytes(to, x);

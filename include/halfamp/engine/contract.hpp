@@ -18,6 +18,7 @@ namespace halfamp::detail {
 ///     store<Operand>(at, x)        padding is dropped. Store to all of a run's packs, or to none
 ///     elements(at)                 the low 32 bits of each lane's index in the row
 ///     inside(at)                   all ones in each lane that is no padding
+///     has_padding()                false only if no lane is
 ///
 /// With a block_signature, block b of a run is its `packs_in_block` packs from b × `packs_in_block` on:
 ///
@@ -35,6 +36,7 @@ concept run_of_packs = requires(const Run& run, const typename Run::words& words
   { run.index() } -> std::same_as<std::uint32_t>;
   { run.elements(0) } -> std::same_as<typename Run::words>;
   { run.inside(0) } -> std::same_as<typename Run::words>;
+  { run.has_padding() } -> std::same_as<bool>;
   { run.blocks() } -> std::same_as<int>;
   { run.largest_in_block(words) } -> std::same_as<typename Run::words::word>;
   { +Run::packs_in_block } -> std::same_as<int>;

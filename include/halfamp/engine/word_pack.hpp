@@ -29,8 +29,13 @@ struct basic_word_pack<Isa, std::index_sequence<I...>> {
   }
   HALFAMP_DETAIL_INLINE basic_word_pack(const words (&parts)[sizeof...(I)]) : part{parts[I]...} {}
 
-  /// Each lane's distance from the first, when the registers' elements start `gap` apart.
+  /// g++ copies a whole pack in pieces that suit the narrowest instruction set.
+  HALFAMP_DETAIL_INLINE void assign(const self& other) { ((part[I] = other.part[I]), ...); }
+
+  /// Each lane's distance from the first, when the registers' elements start `gap` apart. `Paired` is as in
+  /// cpu/paired.hpp.
   HALFAMP_DETAIL_ANY_CALLEE
+  template <bool Paired = false>
   HALFAMP_DETAIL_INLINE static self lane_numbers(word gap) {
     words first{}, step;
     Isa::fill(step, gap);
@@ -38,7 +43,7 @@ struct basic_word_pack<Isa, std::index_sequence<I...>> {
       constexpr word numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
       __builtin_memcpy(&first, numbers, sizeof first);
     }
-    const words parts[] = {(first + word{I} * step)...};
+    const words parts[] = {(Paired ? 2 * first + word{I % 2} + word{I / 2 * 2} * step : first + word{I} * step)...};
     return parts;
   }
 
@@ -49,23 +54,23 @@ struct basic_word_pack<Isa, std::index_sequence<I...>> {
     return result;
   }
 
-  /// Each lane must fit.
+  /// Keeps each lane's low bits.
   template <class Unsigned>
   HALFAMP_DETAIL_INLINE void store(Unsigned* to, std::size_t gap) const {
     (codec<Isa>::store_integers(to + I * gap, part[I]), ...);
   }
 
-#define HALFAMP_DETAIL_LANEWISE(operation, Right, right)                                \
-  HALFAMP_DETAIL_INLINE friend self operator operation(const self& a, const Right& b) { \
-    const words parts[] = {(a.part[I] operation right)...};                             \
-    return parts;                                                                       \
+#define HALFAMP_DETAIL_LANEWISE(operation, Right, right)                         \
+  HALFAMP_DETAIL_INLINE friend self operator operation(const self& a, Right b) { \
+    const words parts[] = {(a.part[I] operation right)...};                      \
+    return parts;                                                                \
   }
-  HALFAMP_DETAIL_LANEWISE(+, self, b.part[I])
-  HALFAMP_DETAIL_LANEWISE(-, self, b.part[I])
-  HALFAMP_DETAIL_LANEWISE(*, self, b.part[I])
-  HALFAMP_DETAIL_LANEWISE(&, self, b.part[I])
-  HALFAMP_DETAIL_LANEWISE(|, self, b.part[I])
-  HALFAMP_DETAIL_LANEWISE(^, self, b.part[I])
+  HALFAMP_DETAIL_LANEWISE(+, const self&, b.part[I])
+  HALFAMP_DETAIL_LANEWISE(-, const self&, b.part[I])
+  HALFAMP_DETAIL_LANEWISE(*, const self&, b.part[I])
+  HALFAMP_DETAIL_LANEWISE(&, const self&, b.part[I])
+  HALFAMP_DETAIL_LANEWISE(|, const self&, b.part[I])
+  HALFAMP_DETAIL_LANEWISE(^, const self&, b.part[I])
   HALFAMP_DETAIL_LANEWISE(<<, int, b)
   HALFAMP_DETAIL_LANEWISE(>>, int, b)
 #undef HALFAMP_DETAIL_LANEWISE

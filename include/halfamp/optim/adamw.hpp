@@ -23,30 +23,55 @@ struct adamw_options {
 
 namespace detail {
 
+/// `multiplied` has PyTorch's roundings. A small decay would be rounded the same way in every step, so it is rounded
+/// together with the change.
+enum class decay_kind : std::uint8_t { none, coupled, multiplied, with_change };
+
 struct adamw_step {
   float one_less_beta1, beta2, one_less_beta2, eps;
   /// 1 / (1 - beta1^t) and 1 / sqrt(1 - beta2^t).
   float correction1, correction2;
   bool coupled_decay;
 
+  /// With a tensor's rates.
+  struct bound {
+    float one_less_beta1, beta2, one_less_beta2, eps, correction2, step_size;
+    decay_kind kind;
+    /// For `multiplied`, one less the decay.
+    float decay;
+
+    template <class V>
+    HALFAMP_DETAIL_INLINE void operator()(V& weight, const V& gradient, V* moment, const step_info&) const {
+      V slope = gradient.packed();
+      if (kind == decay_kind::coupled) slope += bounded_change(weight * decay);
+      // Its square must be finite. Adam divides by the size of the gradients, so that a huge one loses little by this.
+      slope = slope.packed().clamped(0x1p63F);
+      moment[0] += (slope - moment[0]) * one_less_beta1;
+      moment[1] *= beta2;
+      moment[1] += slope * one_less_beta2 * slope;
+      V change = bounded_change(moment[0] * step_size / (sqrt(moment[1]) * correction2 + eps));
+      if (kind == decay_kind::multiplied) weight *= decay;
+      if (kind == decay_kind::with_change) change += bounded_change(weight * decay);
+      weight -= change;
+    }
+  };
+
+  [[nodiscard]] HALFAMP_DETAIL_INLINE bound for_tensor(const step_info& info) const {
+    const float decay = coupled_decay ? info.weight_decay : rate_product(info.lr, info.weight_decay);
+    const bool is_usual = to_bits(0x1p-16F) <= to_bits(decay) && to_bits(decay) <= to_bits(0.5F);
+    const decay_kind kind = is_negligible(decay) ? decay_kind::none
+                            : coupled_decay      ? decay_kind::coupled
+                            : is_usual           ? decay_kind::multiplied
+                                                 : decay_kind::with_change;
+    return {one_less_beta1, beta2,
+            one_less_beta2, eps,
+            correction2,    rate_product(info.lr, correction1),
+            kind,           kind == decay_kind::multiplied ? sub(1.0F, decay) : decay};
+  }
+
   template <class V>
   HALFAMP_DETAIL_INLINE void operator()(V& weight, const V& gradient, V* moment, const step_info& info) const {
-    const float decay = coupled_decay ? info.weight_decay : rate_product(info.lr, info.weight_decay);
-    V slope = gradient.packed();
-    if (coupled_decay && !is_negligible(decay)) slope += bounded_change(weight * decay);
-    // Its square must be finite. Adam divides by the size of the gradients, so that a huge one loses little by this.
-    slope = slope.packed().clamped(0x1p63F);
-    moment[0] += (slope - moment[0]) * one_less_beta1;
-    moment[1] *= beta2;
-    moment[1] += slope * one_less_beta2 * slope;
-    V change = bounded_change(moment[0] * rate_product(info.lr, correction1) / (sqrt(moment[1]) * correction2 + eps));
-    if (!coupled_decay && to_bits(0x1p-16F) <= to_bits(decay) && to_bits(decay) <= to_bits(0.5F)) {
-      weight *= sub(1.0F, decay);  // with PyTorch's roundings
-    } else if (!coupled_decay && !is_negligible(decay)) {
-      // A small decay would be rounded the same way in every step, unless it is rounded together with the change.
-      change += bounded_change(weight * decay);
-    }
-    weight -= change;
+    for_tensor(info)(weight, gradient, moment, info);
   }
 };
 
@@ -108,14 +133,14 @@ struct rule_in<adamw_options> {
 
 }  // namespace detail
 
-/// Keeps 8 bytes for each weight, and 4 more for a master copy. Its calls are `fused_optimizer`'s, and its groups have
-/// `adamw_options`.
-template <executor Executor>
-class adamw : public detail::named_optimizer<Executor, adamw_rule, adamw_options> {
+/// With `full_state` it keeps 8 bytes for each weight, and 4 more for a master copy. Its calls are `fused_optimizer`'s,
+/// and its groups have `adamw_options`.
+template <executor Executor, detail::size_choice Size = full_state_t>
+class adamw : public detail::named_optimizer<Executor, adamw_rule, adamw_options, Size> {
  public:
   /// Refuses bad options.
-  explicit adamw(const Executor& exec, const adamw_options& options = {})
-      : detail::named_optimizer<Executor, adamw_rule, adamw_options>(exec, options) {}
+  explicit adamw(const Executor& exec, const adamw_options& options = {}, Size size = {})
+      : detail::named_optimizer<Executor, adamw_rule, adamw_options, Size>(exec, options, size) {}
 };
 
 }  // namespace halfamp

@@ -14,7 +14,7 @@ enum : int { average_operand = first_other_operand };
 using average_row = row<average_operand + 1>;
 
 inline average_row average_row_of(const parameter& tensor) {
-  return tensor.row_with<average_row>(tensor.state.average.get());
+  return tensor.row_with<average_row>(tensor.array(average_slot));
 }
 
 inline sequence<average_row> average_rows(std::span<const parameter> parameters) {
@@ -27,12 +27,19 @@ inline sequence<average_row> average_rows(std::span<const parameter> parameters)
 inline constexpr std::uint8_t fresh_average = 0xff;
 
 template <class Form>
-using averaging = typename Form::template reading<in_out<float>>;
+using averaging = typename Form::template reading<0, in_out<float>>;
+
+struct average_inputs {
+  /// Null for a rate of 0.
+  const optimizer_memory* memory;
+  const verdict* decided;
+};
 
 /// Moves each average towards its exact weight. One that is not finite starts anew from the weight, which also keeps
 /// a mask's infinities.
+template <state_size Size>
 struct follow_weights {
-  using signatures = for_all_forms<averaging>;
+  using signatures = for_all_forms<averaging, Size>;
   using partial = no_result;
   static constexpr bool flushes = true;
 
@@ -52,12 +59,10 @@ struct follow_weights {
   }
 
   struct maker {
-    /// Null for a rate of 0.
-    const optimizer_memory* memory;
-    const verdict* decided;
+    average_inputs inputs;
 
     HALFAMP_DETAIL_INLINE follow_weights operator()() const {
-      return {memory != nullptr ? memory->average_rate : 0, !applies(decided)};
+      return {inputs.memory != nullptr ? inputs.memory->average_rate : 0, !applies(inputs.decided)};
     }
   };
 };
@@ -66,9 +71,10 @@ struct follow_weights {
 template <class Engine>
 class running_average {
  public:
-  void turn_on() {
-    launch_ = [](Engine& engine, std::span<const average_row> rows, const follow_weights::maker& make) {
-      engine.map(rows, make);
+  template <state_size Size>
+  void turn_on(fixed_state_size<Size>) {
+    launch_ = [](Engine& engine, std::span<const average_row> rows, const average_inputs& inputs) {
+      engine.map(rows, typename follow_weights<Size>::maker{inputs});
     };
   }
 
@@ -77,7 +83,7 @@ class running_average {
   /// Sets a tensor's average to its exact weights.
   void start(Engine& engine, const parameter& tensor) const {
     if (tensor.weights.count != 0)
-      engine.fill(tensor.state.average.get(), fresh_average, tensor.weights.count * sizeof(float));
+      engine.fill(tensor.array(average_slot), fresh_average, tensor.weights.count * sizeof(float));
     start_fresh(engine, tensor);
   }
 
@@ -96,23 +102,23 @@ class running_average {
   }
 
  private:
-  void (*launch_)(Engine&, std::span<const average_row>, const follow_weights::maker&) = nullptr;
+  void (*launch_)(Engine&, std::span<const average_row>, const average_inputs&) = nullptr;
   sequence<average_row> rows_;
   std::uint64_t version_ = 0;
 };
 
 template <class Form>
-using taking_average = form_signature<Form, out<typename Form::weight>, absent, in<float>>;
+using taking_average = form_signature<Form, 0, out<typename Form::weight>, absent, in<float>>;
 
 struct take_average {
-  using signatures = for_all_forms<taking_average>;
+  using signatures = for_all_forms<taking_average, state_size::full>;
   using partial = no_result;
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     HALFAMP_DETAIL_UNROLL
     for (int i = 0; i < run.packs(); ++i)
-      Run::signature::form::store_weights(run, i, run.template load<average_operand>(i), {});
+      store_weights<typename Run::signature::form::weight>(run, i, run.template load<average_operand>(i), {});
   }
 };
 

@@ -12,15 +12,16 @@ namespace halfamp {
 /// Updates the caller's weights from their scaled gradients. Each may be float, float16 or bfloat16.
 /// optim/arguments.hpp has the forms of `add`. The same gradients and factor give the same bits on every executor. It
 /// can be moved but not copied. An index is a result of `add`, and a call on one of tied weights is a call on all.
-template <executor Executor, update_rule Rule>
-class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>> {
+template <executor Executor, update_rule Rule, detail::size_choice Size = full_state_t>
+class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule, Size>> {
  public:
   /// The rule and the options are those of group 0.
-  HALFAMP_DETAIL_APART fused_optimizer(const Executor& exec, const Rule& rule, const optimizer_options& options = {}) {
+  HALFAMP_DETAIL_APART fused_optimizer(const Executor& exec, const Rule& rule, const optimizer_options& options = {},
+                                       Size size = {}) {
     const detail::call_scope call{detail::engine_of(exec)};
     detail::require_not_capturing(exec, "an optimizer is being made");
     groups_.add(detail::engine_of(exec), rule, options);
-    state_.reset(new detail::optimizer_state<Executor>(exec, options));
+    state_.reset(new detail::optimizer_state<Executor, Size>(exec, options, size));
   }
 
   fused_optimizer(fused_optimizer&&) noexcept = default;
@@ -113,6 +114,8 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
   void reload_master() {
     using pass = detail::fill_masters<detail::for_master_forms<detail::filling>>;
     engine().map(masters("reload_master").view(), detail::ready<pass>{});
+    for (const detail::parameter& tensor : state().parameters.all())
+      if (!tensor.has_float_master()) state().clear(tensor, detail::master_slot);
   }
 
   /// The same, after only some weights were changed from outside: a master that still rounds to its weight is kept.
@@ -162,7 +165,22 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
 
   /// Every master copy, moment and average, in the order of `add`, to save or to load into. Does not wait, so on CUDA
   /// copy them on the executor's stream: `add` and `step` may still be writing them.
-  [[nodiscard]] std::vector<state_view> state_views() const { return detail::state_views_of<Rule>(state().parameters); }
+  [[nodiscard]] std::vector<state_array> state_arrays() const {
+    return detail::state_arrays_of<Rule>(state().parameters);
+  }
+
+  /// The same as floats. Refused unless the size is `full_state`.
+  [[nodiscard]] std::vector<state_view> state_views() const {
+    if (size_of_state() != state_size::full)
+      detail::fail("state_views() gives floats, but this optimizer keeps ", name_of(size_of_state()),
+                   ": call state_arrays()");
+    std::vector<state_view> views;
+    for (state_array& array : state_arrays())
+      views.push_back({std::move(array.name), static_cast<float*>(array.data), array.count});
+    return views;
+  }
+
+  [[nodiscard]] state_size size_of_state() const { return state().size; }
 
  protected:
   void set_group(std::string_view what, const Rule& rule, const optimizer_options& given, std::size_t group) {
@@ -182,10 +200,10 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
   friend detail::access;
   friend detail::add_forms<fused_optimizer>;
 
-  [[nodiscard]] detail::optimizer_state<Executor>& inside() const { return state(); }
+  [[nodiscard]] detail::optimizer_state<Executor, Size>& inside() const { return state(); }
   [[nodiscard]] detail::group_table<Rule>& edit() { return groups_; }
 
-  [[nodiscard]] detail::optimizer_state<Executor>& state() const {
+  [[nodiscard]] detail::optimizer_state<Executor, Size>& state() const {
     if (!state_) detail::fail("this optimizer was moved from: use the one that it was moved to");
     return *state_;
   }
@@ -212,8 +230,8 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
       detail::fail(detail::describe(added.weights), " is added after set_steps, so it would count its steps from 0: ",
                    "add the tensors first, and then call set_steps");
     added.moments = detail::moments_needed_by(*groups_[added.options.group].rule);
-    plan_.template offer<Weight, Gradient>();
-    return state().add(std::move(added), detail::master_filler<detail::engine_t<Executor>, Weight>());
+    plan_.template offer<Weight, Gradient>(state().size);
+    return state().add(std::move(added), detail::master_filler<detail::engine_t<Executor>, Weight, Size>());
   }
 
   /// All that can be refused, or run out of memory.
@@ -236,9 +254,9 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule>
     resumed_empty_ = false;
   }
 
-  std::shared_ptr<detail::optimizer_state<Executor>> state_;
+  std::shared_ptr<detail::optimizer_state<Executor, Size>> state_;
   detail::group_table<Rule> groups_;
-  detail::update_plan<detail::engine_t<Executor>, Rule> plan_;
+  detail::update_plan<detail::engine_t<Executor>, Rule, Size> plan_;
   detail::verdict_watch watch_;
   /// The count was set while there was no tensor to take it, and no step has followed.
   bool resumed_empty_ = false;

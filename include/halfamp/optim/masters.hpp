@@ -11,12 +11,12 @@ using master_row = row<first_other_operand>;
 inline sequence<master_row> master_rows(std::span<const parameter> parameters) {
   sequence<master_row> rows;
   for (const parameter& tensor : parameters)
-    if (tensor.has_master) append_row(rows, tensor.row_with<master_row>());
+    if (tensor.has_float_master()) append_row(rows, tensor.row_with<master_row>());
   return rows;
 }
 
 template <class Form>
-using filling = form_signature<Form, in<typename Form::weight>, out<float>>;
+using filling = form_signature<Form, 0, in<typename Form::weight>, out<float>>;
 
 /// Sets the master copies to the weights.
 template <class Signatures>
@@ -34,10 +34,11 @@ struct fill_masters {
 template <class Engine>
 using fill_function = void (*)(Engine&, const master_row&);
 
-/// What fills the master copy of one tensor of this type, or null for floats.
-template <class Engine, class Weight>
+/// What fills the float master copy of one tensor of this type, or null if it never has one.
+template <class Engine, class Weight, class Size>
 fill_function<Engine> master_filler() {
-  if constexpr (std::is_same_v<Weight, float>) {
+  if constexpr (std::is_same_v<Weight, float> ||
+                (std::is_same_v<Weight, bfloat16> && !may_be<Size, state_size::full>)) {
     return nullptr;
   } else {
     return [](Engine& engine, const master_row& tensor) {
@@ -47,7 +48,7 @@ fill_function<Engine> master_filler() {
 }
 
 template <class Form>
-using syncing = form_signature<Form, in<typename Form::weight>, in_out<float>>;
+using syncing = form_signature<Form, 0, in<typename Form::weight>, in_out<float>>;
 
 /// The same, but only where a master does not round to its weight.
 struct sync_masters {
@@ -83,7 +84,7 @@ struct sync_masters {
 };
 
 template <class Form>
-using writing_weights = form_signature<Form, out<typename Form::weight>, in<float>>;
+using writing_weights = form_signature<Form, 0, out<typename Form::weight>, in<float>>;
 
 /// Sets the weights from the master copies, with the random bits of the latest step.
 struct write_from_masters {
@@ -97,7 +98,7 @@ struct write_from_masters {
     const weight_rounding own{rounding.key.of_tensor(run.index()), rounding.at_random};
     HALFAMP_DETAIL_UNROLL
     for (int i = 0; i < run.packs(); ++i)
-      Run::signature::form::store_weights(run, i, run.template load<master_operand>(i), own);
+      store_weights<typename Run::signature::form::weight>(run, i, run.template load<master_operand>(i), own);
   }
 
   struct maker {

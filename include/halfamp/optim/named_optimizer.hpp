@@ -9,13 +9,13 @@ namespace halfamp::detail {
 template <class Options>
 struct rule_in;
 
-template <executor Executor, class Rule, class Options>
-class named_optimizer : public fused_optimizer<Executor, Rule> {
-  using base = fused_optimizer<Executor, Rule>;
+template <executor Executor, class Rule, class Options, class Size = full_state_t>
+class named_optimizer : public fused_optimizer<Executor, Rule, Size> {
+  using base = fused_optimizer<Executor, Rule, Size>;
 
  public:
-  named_optimizer(const Executor& exec, const Options& options)
-      : base(exec, rule_in<Options>::rule_of(options), general(options)) {}
+  named_optimizer(const Executor& exec, const Options& options, Size size = {})
+      : base(exec, rule_in<Options>::rule_of(options), general(options), size) {}
 
   /// Returns the new group's number. Options that are left out have their defaults, and not group 0's values.
   std::size_t add_group(const Options& options) {

@@ -11,19 +11,26 @@
 namespace halfamp::detail {
 
 /// Each call allocates all that it needs before it changes anything.
-template <executor Executor>
+template <executor Executor, size_choice Size>
 class optimizer_state {
  public:
-  HALFAMP_DETAIL_APART optimizer_state(const Executor& executor, const optimizer_options& options)
+  HALFAMP_DETAIL_APART optimizer_state(const Executor& executor, const optimizer_options& options, state_size chosen)
       : exec(executor),
+        size(chosen),
         seed(options.seed),
         rounds_at_random(options.stochastic_rounding),
         drops_masters(options.stochastic_rounding && !options.keep_master),
         slot_(access::inside(executor)) {
+    if (name_of(size) == "unknown")
+      fail("the state's size is ", static_cast<int>(size), ": give full_state, half_state or quarter_state");
+    if (size != state_size::full && rounds_at_random && !drops_masters)
+      fail("keep_master needs full_state: with ", name_of(size), " a weight is part of its master copy, so it cannot ",
+           "be rounded at random from it. Leave out stochastic_rounding or keep_master");
     engine().once(assign<optimizer_memory>{memory(), {}});
   }
 
   const Executor exec;
+  const state_size size;
   std::uint64_t seed;
   const bool rounds_at_random, drops_masters;
   parameter_list parameters;
@@ -46,7 +53,9 @@ class optimizer_state {
   }
 
   HALFAMP_DETAIL_APART std::size_t add(parameter&& added, fill_function<engine_t<Executor>> fill_master) {
-    added.has_master = fill_master != nullptr && !(drops_masters && added.weights.type == dtype::bfloat16);
+    added.size = size;
+    added.has_master =
+        added.weights.type == dtype::float16 || (added.weights.type == dtype::bfloat16 && !drops_masters);
     validate(added);
     const parameter* tied = parameters.find_tied(added);
     if (tied == nullptr) {
@@ -54,12 +63,14 @@ class optimizer_state {
       added.state = allocate_for(added);
     }
     parameters.add(std::move(added), tied, [&](const parameter& tensor) {
-      const auto is_new = [&](const float* own) { return own == nullptr || !tensor.options.keep_contents; };
-      if (tensor.has_master && is_new(tensor.options.master))
-        fill_master(engine(),
-                    {{const_cast<void*>(tensor.weights.data), tensor.state.master.get()}, tensor.weights.count});
-      for (std::size_t i = 0; i < max_moments; ++i)
-        if (is_new(tensor.options.moments[i])) clear(tensor.state.moments[i], tensor);
+      for (int slot = 0; slot < average_slot; ++slot) {
+        if (tensor.given(slot) != nullptr && tensor.options.keep_contents) continue;
+        if (slot == master_slot && tensor.has_float_master()) {
+          fill_master(engine(), {{const_cast<void*>(tensor.weights.data), tensor.array(slot)}, tensor.weights.count});
+        } else {
+          clear(tensor, slot);
+        }
+      }
       if (average.is_kept()) average.start(engine(), tensor);
     });
     engine().accept_as_reachable(parameters.gradients());
@@ -98,12 +109,11 @@ class optimizer_state {
     resized.state = allocate_for(resized);
     parameters.prepare_to_change();
 
-    rows.gather(engine(), old.state.master.get(), resized.state.master.get());
-    for (std::size_t i = 0; i < max_moments; ++i)
-      rows.gather(engine(), old.state.moments[i].get(), resized.state.moments[i].get());
-    rows.gather(engine(), old.state.average.get(), resized.state.average.get(), fresh_average);
+    with_state_size<Size>(size, [&]<state_size Value>(fixed_state_size<Value>) {
+      rows.carry_state<Value>(engine(), old, resized, seed, Value == state_size::quarter ? steps() : 0);
+    });
     const master_row with_master = resized.row_with<master_row>();
-    if (old.has_master) sync_masters_of(only(with_master));
+    if (old.has_float_master()) sync_masters_of(only(with_master));
     if (average.is_kept()) average.start_fresh(engine(), resized);
 
     parameters.change(index, [&](parameter& tensor) {
@@ -121,9 +131,11 @@ class optimizer_state {
     replace_states(
         lacks,
         [&](parameter& tensor) {
-          for (; tensor.moments < moments; ++tensor.moments) {
-            auto& moment = tensor.state.moments[static_cast<std::size_t>(tensor.moments)];
-            clear(moment = arena_.take<float>(engine(), tensor.weights), tensor);
+          tensor.moments = moments;
+          for (int slot = first_moment_slot; slot < average_slot; ++slot) {
+            if (!tensor.needs(slot)) continue;
+            tensor.state.arrays[slot] = arena_.take(engine(), tensor, slot);
+            clear(tensor, slot);
           }
         },
         commit);
@@ -134,6 +146,11 @@ class optimizer_state {
     engine().once(assign<std::int64_t>{&memory()->steps, steps});
   }
 
+  void clear(const parameter& tensor, int slot) const {
+    if (tensor.array(slot) != nullptr && tensor.weights.count != 0)
+      engine().zero(tensor.array(slot), tensor.bytes_of(slot));
+  }
+
   void sync_masters_of(std::span<const master_row> rows) {
     engine().map(rows, ready<sync_masters>{{rounds_at_random}});
   }
@@ -142,14 +159,14 @@ class optimizer_state {
     require_setting_up("keep_average");
     require_fraction("the average's decay", decay);
     running_average<engine_t<Executor>> started;
-    started.turn_on();
+    with_state_size<Size>(size, [&](auto value) { started.turn_on(value); });
     replace_states([&](const parameter&) { return !average.is_kept(); },
                    [&](parameter& tensor) {
-                     tensor.state.average = arena_.take<float>(engine(), tensor.weights);
+                     tensor.state.arrays[average_slot] = arena_.take(engine(), tensor, average_slot);
                      started.start(engine(), tensor);
                    },
                    [&] { set_average_decay(decay); });
-    average.turn_on();
+    with_state_size<Size>(size, [&](auto value) { average.turn_on(value); });
   }
 
   void set_average_decay(double decay) {
@@ -186,6 +203,10 @@ class optimizer_state {
   HALFAMP_DETAIL_APART void validate(const parameter& added) const {
     require_usable(added);
     const tensor_options& options = added.options;
+    for (int slot = 0; slot < first_scales_slot; ++slot)
+      if (size != state_size::full && added.given(slot) != nullptr)
+        fail(describe(added.weights), " comes with float buffers for its state, which ", name_of(size),
+             " cannot use: leave them out, and reach the state through state_arrays()");
     require_rate("weight_decay", options.weight_decay.value_or(0));
     require_rate("lr_scale", options.lr_scale);
     require_fitting(options.shape, added.weights);
@@ -207,6 +228,7 @@ class optimizer_state {
             gradients.as("gradients", parameters.gradients()[index], count),
             gradients.is_writable,
             old.options,
+            size,
             old.has_master,
             old.moments};
   }
@@ -219,20 +241,14 @@ class optimizer_state {
   }
 
   HALFAMP_DETAIL_APART tensor_state allocate_for(const parameter& tensor) {
-    const auto array = [&](float* own) {
-      return own != nullptr ? std::shared_ptr<float>{std::shared_ptr<float>{}, own}
-                            : arena_.take<float>(engine(), tensor.weights);
-    };
     tensor_state state;
-    if (tensor.has_master) state.master = array(tensor.options.master);
-    for (std::size_t i = 0; i < static_cast<std::size_t>(tensor.moments); ++i)
-      state.moments[i] = array(tensor.options.moments[i]);
-    if (average.is_kept()) state.average = array(nullptr);
+    for (int slot = 0; slot < state_slots; ++slot) {
+      if (!(slot == average_slot ? average.is_kept() : tensor.needs(slot))) continue;
+      auto* own = reinterpret_cast<std::byte*>(tensor.given(slot));
+      state.arrays[slot] = own != nullptr ? std::shared_ptr<std::byte>{std::shared_ptr<std::byte>{}, own}
+                                          : arena_.take(engine(), tensor, slot);
+    }
     return state;
-  }
-
-  void clear(const std::shared_ptr<float>& array, const parameter& tensor) const {
-    if (array && tensor.weights.count != 0) engine().zero(array.get(), tensor.weights.count * sizeof(float));
   }
 
   /// Lets `extend` add state to copies of the chosen tensors, which take their places once `commit()` has returned.

@@ -2,74 +2,9 @@
 #pragma once
 
 #include <halfamp/core/tensor_list.hpp>
-#include <halfamp/optim/options.hpp>
-#include <halfamp/optim/weight_form.hpp>
+#include <halfamp/optim/parameter.hpp>
 
 namespace halfamp::detail {
-
-/// A tensor's arrays. One that the caller owns has no `use_count`, and one that is not kept is null.
-struct tensor_state {
-  std::shared_ptr<float> master;
-  std::array<std::shared_ptr<float>, max_moments> moments;
-  std::shared_ptr<float> average;
-};
-
-/// One tensor, which tied weights share.
-struct parameter {
-  tensor_view weights;
-  tensor_view gradients;
-  bool has_writable_gradients;
-  tensor_options options;
-  bool has_master = false;
-  /// How many of the rule's moments it has.
-  int moments = 0;
-  tensor_state state = {};
-  /// In the executor's memory.
-  std::int64_t* steps = nullptr;
-  bool is_active = true;
-  /// The first index that it was added under, and the others.
-  std::size_t index = 0;
-  sequence<std::size_t> repeats = {};
-  /// The index that it had in the run that it resumes, which goes on choosing its random bits.
-  std::optional<std::size_t> saved_index = {};
-
-  struct buffer {
-    const char* role;
-    tensor_view view;
-  };
-
-  struct buffer_list {
-    buffer items[4 + 2 * max_moments];
-    std::size_t size = 0;
-
-    [[nodiscard]] const buffer* begin() const { return items; }
-    [[nodiscard]] const buffer* end() const { return items + size; }
-  };
-
-  /// The buffers that the caller has given, and if `with_state` those that the optimizer has allocated.
-  [[nodiscard]] HALFAMP_DETAIL_APART buffer_list buffers(bool with_state) const {
-    buffer_list list;
-    const auto take = [&](const char* role, const float* data) {
-      if (data != nullptr) list.items[list.size++] = {role, view_of(data, weights.count, weights.name)};
-    };
-    list.items[list.size++] = {"weights", weights};
-    if (is_active) list.items[list.size++] = {"gradients", gradients};
-    take("master copy", options.master);
-    for (const float* moment : options.moments) take("moment", moment);
-    for (const auto* array : {&state.master, &state.moments[0], &state.moments[1], &state.moments[2], &state.average})
-      if (with_state && array->use_count() != 0) take("state", array->get());
-    return list;
-  }
-
-  /// A row that begins with the weights and the master copy.
-  template <class Row, class... Others>
-  [[nodiscard]] Row row_with(Others*... others) const {
-    return {{const_cast<void*>(weights.data), state.master.get(), const_cast<std::remove_const_t<Others>*>(others)...},
-            weights.count,
-            static_cast<std::uint32_t>(saved_index.value_or(index)),
-            kind_of_form(weights.type, has_master)};
-  }
-};
 
 /// Tensors move one by one, and one's new memory may be what another had before. So after a move, overlaps are looked
 /// for only when the tensors are next used together.

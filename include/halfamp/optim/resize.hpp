@@ -2,30 +2,32 @@
 #pragma once
 
 #include <halfamp/core/memory_space.hpp>
-#include <halfamp/optim/parameter_list.hpp>
+#include <halfamp/optim/average.hpp>
+#include <halfamp/optim/convert_state.hpp>
 
 #include <vector>
 
 namespace halfamp::detail {
 
 /// Copies one piece of one row.
+template <class Bits>
 struct gather_rows {
   static constexpr std::size_t piece = 16;
 
-  const std::uint32_t* from;
-  std::uint32_t* to;
+  const Bits* from;
+  Bits* to;
   /// Null if each row is its own source.
   const std::int64_t* sources;
   std::size_t old_rows, row_length, pieces_in_row, first_piece;
   /// The bits of a fresh row's elements.
-  std::uint32_t fresh;
+  Bits fresh;
 
   HALFAMP_DETAIL_INLINE void operator()(std::uint32_t index) const {
     const std::size_t number = first_piece + index, row = pieces_in_row == 1 ? number : number / pieces_in_row;
     const std::size_t source = sources != nullptr ? static_cast<std::size_t>(sources[row]) : row;
     const std::size_t first = (number - row * pieces_in_row) * piece;
     for (std::size_t i = first; i < first + piece && i < row_length; ++i) {
-      std::uint32_t bits = fresh;
+      Bits bits = fresh;
       if (source < old_rows) __builtin_memcpy(&bits, from + source * row_length + i, sizeof bits);
       __builtin_memcpy(to + row * row_length + i, &bits, sizeof bits);
     }
@@ -61,23 +63,31 @@ class row_move {
     }
   }
 
-  /// The bytes of fresh rows are `fresh`.
-  template <class Engine>
-  void gather(Engine& engine, const float* from, float* to, std::uint8_t fresh = 0) const {
-    if (to == nullptr) return;
-    const std::size_t length = options_.row_length, pieces_in_row = (length - 1) / gather_rows::piece + 1;
-    gather_rows action{reinterpret_cast<const std::uint32_t*>(from),
-                       reinterpret_cast<std::uint32_t*>(to),
-                       options_.sources.empty() ? nullptr : options_.sources.data(),
-                       old_count_ / length,
-                       length,
-                       pieces_in_row,
-                       0,
-                       fresh * 0x01010101U};
-    constexpr std::size_t most = std::size_t{1} << 30;
-    for (const std::size_t pieces = new_count_ / length * pieces_in_row; action.first_piece < pieces;
-         action.first_piece += most)
-      engine.each(static_cast<std::uint32_t>(std::min(most, pieces - action.first_piece)), action);
+  /// Fills the arrays of `to`, which has the new size. Codes are rounded anew, in the blocks that they come to lie in.
+  template <state_size Size, class Engine>
+  void carry_state(Engine& engine, const parameter& from, const parameter& to, std::uint64_t seed,
+                   std::int64_t steps) const {
+    std::shared_ptr<std::byte> floats;
+    if (to.needs(first_scales_slot)) floats = engine.allocate((old_count_ + new_count_ + 64) * sizeof(float));
+    for (int slot = 0; slot < state_slots; ++slot) {
+      const state_format format = to.format_of(slot);
+      if (format == state_format::float32) {
+        gather<std::uint32_t>(engine, from.array(slot), to.array(slot), slot == average_slot ? fresh_average : 0);
+      } else if constexpr (Size == state_size::half) {
+        gather<std::uint16_t>(engine, from.array(slot), to.array(slot));
+      } else if constexpr (Size == state_size::quarter) {
+        if (format == state_format::remainder8) gather<std::uint8_t>(engine, from.array(slot), to.array(slot));
+        if (format != state_format::block_codes || to.array(slot) == nullptr) continue;
+        const int scales = slot + int{max_moments};
+        std::byte *before = floats.get(), *after = before + (old_count_ + 63) / 64 * 64 * sizeof(float);
+        engine.map(only(state_row{{from.array(slot), from.array(scales), before}, old_count_}),
+                   ready<expand_moment<Size>>{});
+        gather<std::uint32_t>(engine, before, after);
+        engine.map(only(state_row{{to.array(slot), to.array(scales), after}, new_count_}),
+                   ready<compress_moment<Size>>{
+                       {{conversion_key(seed, steps, from.saved_index.value_or(from.index), slot), true}}});
+      }
+    }
   }
 
   [[nodiscard]] tensor_shape shape_after(const tensor_shape& old) const {
@@ -90,6 +100,25 @@ class row_move {
   }
 
  private:
+  /// The bytes of fresh rows are `fresh`.
+  template <class Bits, class Engine>
+  void gather(Engine& engine, const void* from, void* to, std::uint8_t fresh = 0) const {
+    if (to == nullptr) return;
+    const std::size_t length = options_.row_length, pieces_in_row = (length - 1) / gather_rows<Bits>::piece + 1;
+    gather_rows<Bits> action{static_cast<const Bits*>(from),
+                             static_cast<Bits*>(to),
+                             options_.sources.empty() ? nullptr : options_.sources.data(),
+                             old_count_ / length,
+                             length,
+                             pieces_in_row,
+                             0,
+                             static_cast<Bits>(fresh * 0x01010101U)};
+    constexpr std::size_t most = std::size_t{1} << 30;
+    for (const std::size_t pieces = new_count_ / length * pieces_in_row; action.first_piece < pieces;
+         action.first_piece += most)
+      engine.each(static_cast<std::uint32_t>(std::min(most, pieces - action.first_piece)), action);
+  }
+
   resize_options options_;
   std::size_t old_count_, new_count_;
 };

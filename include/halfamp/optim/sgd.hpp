@@ -87,14 +87,14 @@ struct rule_in<sgd_options> {
 
 }  // namespace detail
 
-/// Keeps 4 bytes for each weight if it has momentum, and 4 for a master copy. Its calls are `fused_optimizer`'s, and
-/// its groups have `sgd_options`.
-template <executor Executor>
-class sgd : public detail::named_optimizer<Executor, sgd_rule, sgd_options> {
+/// With `full_state` it keeps 4 bytes for each weight if it has momentum, and 4 for a master copy. Its calls are
+/// `fused_optimizer`'s, and its groups have `sgd_options`.
+template <executor Executor, detail::size_choice Size = full_state_t>
+class sgd : public detail::named_optimizer<Executor, sgd_rule, sgd_options, Size> {
  public:
   /// Refuses bad options.
-  explicit sgd(const Executor& exec, const sgd_options& options = {})
-      : detail::named_optimizer<Executor, sgd_rule, sgd_options>(exec, options) {}
+  explicit sgd(const Executor& exec, const sgd_options& options = {}, Size size = {})
+      : detail::named_optimizer<Executor, sgd_rule, sgd_options, Size>(exec, options, size) {}
 };
 
 }  // namespace halfamp

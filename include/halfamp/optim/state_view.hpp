@@ -18,6 +18,17 @@ struct state_view {
   std::size_t count = 0;
 };
 
+/// The same for state of any size. In place of a master copy there may be a "remainder", and a moment of
+/// `block_codes` has a second array whose name ends in ".scales".
+struct state_array {
+  std::string name;
+  void* data = nullptr;
+  std::size_t count = 0;
+  state_format format = state_format::float32;
+
+  [[nodiscard]] std::size_t bytes() const { return count * size_of(format); }
+};
+
 namespace detail {
 
 /// The name that each of `parameters.all()` is stored under. Those with elements choose first.
@@ -35,27 +46,30 @@ inline std::vector<std::string> stored_names(const parameter_list& parameters) {
   return names;
 }
 
-/// Calls `use(role, array)` for each array that a tensor has.
-template <class Rule, class Use>
-void for_each_array(const parameter& tensor, const Use& use) {
-  if (tensor.weights.count == 0) return;
-  if (tensor.has_master) use("master", tensor.state.master.get());
-  for (int i = 0; i < tensor.moments; ++i)
-    use(std::data(Rule::moments)[i], tensor.state.moments[static_cast<std::size_t>(i)].get());
-  if (tensor.state.average) use("average", tensor.state.average.get());
+/// What follows the tensor's name and a dot in an array's name.
+inline std::string role_of(int slot, state_format format, std::span<const std::string_view> moments) {
+  if (slot == master_slot) return format == state_format::float32 ? "master" : "remainder";
+  if (slot == average_slot) return "average";
+  const bool is_scales = slot >= first_scales_slot;
+  return concat(moments[static_cast<std::size_t>(slot - (is_scales ? first_scales_slot : first_moment_slot))],
+                is_scales ? ".scales" : "");
 }
 
 template <class Rule>
-std::vector<state_view> state_views_of(const parameter_list& parameters) {
+std::vector<state_array> state_arrays_of(const parameter_list& parameters) {
   const std::vector<std::string> names = stored_names(parameters);
-  std::vector<state_view> views;
+  const std::vector<std::string_view> moments(std::begin(Rule::moments), std::end(Rule::moments));
+  std::vector<state_array> arrays;
   for (std::size_t i = 0; i < names.size(); ++i) {
     const parameter& tensor = parameters.all()[i];
-    for_each_array<Rule>(tensor, [&](std::string_view role, float* array) {
-      views.push_back({concat(names[i], '.', role), array, tensor.weights.count});
-    });
+    for (int slot = 0; slot < state_slots; ++slot) {
+      if (tensor.array(slot) == nullptr || tensor.weights.count == 0) continue;
+      const state_format format = tensor.format_of(slot);
+      arrays.push_back(
+          {concat(names[i], '.', role_of(slot, format, moments)), tensor.array(slot), tensor.count_of(slot), format});
+    }
   }
-  return views;
+  return arrays;
 }
 
 }  // namespace detail

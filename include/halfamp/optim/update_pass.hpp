@@ -2,6 +2,7 @@
 #pragma once
 
 #include <halfamp/ops/multiplier.hpp>
+#include <halfamp/optim/moment_form.hpp>
 #include <halfamp/optim/update_rule.hpp>
 #include <halfamp/optim/weight_form.hpp>
 #include <halfamp/scaling/verdict.hpp>
@@ -30,12 +31,15 @@ struct tensor_settings {
   float lr_scale;
   /// Negative for the group's.
   float weight_decay;
+  /// As in `weight_rounding`.
+  std::uint32_t first;
 };
 
+// The moments' scales, if they have any, follow the moments.
 enum : int { gradient_operand = first_other_operand, first_moment_operand };
 
-template <class Rule>
-using update_row = row<first_moment_operand + moment_count<Rule>, tensor_settings<Rule>>;
+template <class Rule, bool HasScales>
+using update_row = row<first_moment_operand + (HasScales ? 2 : 1) * moment_count<Rule>, tensor_settings<Rule>>;
 
 /// What all launches of one step share.
 template <class Rule>
@@ -59,18 +63,13 @@ struct step_inputs {
   }
 };
 
-/// The moments that a signature has: all of its rule's, or none.
-template <class Signature>
-using moments_of =
-    std::make_integer_sequence<int,
-                               Signature::reads(first_moment_operand) ? Signature::operands - first_moment_operand : 0>;
-
-template <class Update>
+template <class Update, state_size Size, int Moments>
 struct update_tensor {
   Update update;
   step_info info;
   multiplier factor;
   weight_rounding rounding;
+  state_noise noise;
   bool is_skipped, zeroes_gradients;
 
   /// For `cpu_loop::name_callees`. It is never run.
@@ -82,9 +81,11 @@ struct update_tensor {
 
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
+    constexpr int kept = Run::signature::reads(first_moment_operand) ? Moments : 0;
     if (!is_skipped) {
       HALFAMP_DETAIL_UNROLL
-      for (int i = 0; i < run.packs(); ++i) update_pack(run, i, moments_of<typename Run::signature>{});
+      for (int block = 0; block < run.blocks(); ++block)
+        update_block(run, block, std::make_integer_sequence<int, kept>{});
     }
     if (zeroes_gradients) {
       HALFAMP_DETAIL_UNROLL
@@ -93,34 +94,78 @@ struct update_tensor {
   }
 
  private:
+  using moments = moment_form<Size>;
+
+  template <class Run, int Moment>
+  struct moment_access {
+    static constexpr int operand = first_moment_operand + Moment;
+
+    typename moments::template reader<Run, operand, operand + Moments> from;
+    typename moments::template writer<Run, operand, operand + Moments> to;
+
+    HALFAMP_DETAIL_INLINE moment_access(const Run& run, int block) : from(run, block), to(run, block) {}
+  };
+
+  template <class Run, int... Moment>
+  HALFAMP_DETAIL_INLINE void update_block(const Run& run, int block, std::integer_sequence<int, Moment...>) const {
+    update_block<Run, Moment...>(run, block, moment_access<Run, Moment>{run, block}...);
+  }
+
   HALFAMP_DETAIL_ANY_CALLEE
   template <class Run, int... Moment>
-  HALFAMP_DETAIL_INLINE void update_pack(const Run& run, int at, std::integer_sequence<int, Moment...>) const {
+  HALFAMP_DETAIL_INLINE void update_block(const Run& run, int block, moment_access<Run, Moment>&&... kept) const {
     using floats = values<typename Run::pack>;
     using form = typename Run::signature::form;
-    const floats gradient = factor(floats{run.template load<gradient_operand>(at)});
-    floats weight = form::load(run, at);
-    floats moments[max_moments] = {run.template load<first_moment_operand + Moment>(at)...};
-    HALFAMP_DETAIL_INLINE_CALL update(weight, gradient, +moments, info);
+    constexpr int each = moments::noise_bits;
+    HALFAMP_DETAIL_UNROLL
+    for (int i = 0; i < Run::packs_in_block; ++i) {
+      const int at = block * Run::packs_in_block + i;
+      const floats gradient = factor(floats{run.template load<gradient_operand>(at)});
+      floats weight = form::load(run, at);
+      floats moment[max_moments] = {kept.from.load(at)...};
+      HALFAMP_DETAIL_INLINE_CALL update(weight, gradient, +moment, info);
 
-    (run.template store<first_moment_operand + Moment>(at, moments[Moment].packed()), ...);
-    form::store(run, at, weight.packed(), rounding);
+      if constexpr (Size == state_size::full) {
+        const typename Run::words none = 0;
+        (kept.to.store(i, moment[Moment].packed(), none), ...);
+        form::store(run, at, weight.packed(), rounding, none);
+      } else {
+        const random_fields<typename Run::words> fields{noise, run.elements(at) + rounding.first};
+        (kept.to.store(i, moment[Moment].packed(), fields.template from<field_offset(Moment, each, each)>()), ...);
+        form::store(run, at, weight.packed(), rounding,
+                    fields.template from<field_offset(sizeof...(Moment), each, form::noise_bits)>());
+      }
+    }
+    (kept.to.finish(), ...);
   }
 };
 
-template <class Form, class Gradient, class Moment, int... Each>
-auto updating_with(std::integer_sequence<int, Each...>) ->
-    typename Form::template updating<in_out<Gradient>, std::conditional_t<Each >= 0, Moment, void>...>;
+template <int, class T>
+using repeated = T;
+
+template <class Form, class Gradient, state_size Size, bool HasScales, bool Kept, int... Each>
+auto updating_with(std::integer_sequence<int, Each...>) {
+  using moments = moment_form<Size>;
+  using moment = std::conditional_t<Kept, in_out<typename moments::stored>, absent>;
+  using scales = std::conditional_t<Kept, typename moments::template scales<in_out>, absent>;
+  constexpr int block = Kept && sizeof...(Each) != 0 ? moments::block : 0;
+  if constexpr (HasScales) {
+    return typename Form::template updating<block, in_out<Gradient>, repeated<Each, moment>...,
+                                            repeated<Each, scales>...>{};
+  } else {
+    return typename Form::template updating<block, in_out<Gradient>, repeated<Each, moment>...>{};
+  }
+}
 
 /// A signature for each form, and then, if the rule can do without its moments, each again with none.
-template <class Rule, class Gradient, class... Forms>
+template <class Rule, class Gradient, state_size Size, bool HasScales, class... Forms>
 auto update_signatures(form_list<Forms...>) {
-  constexpr std::make_integer_sequence<int, moment_count<Rule>> each;
+  using each = std::make_integer_sequence<int, moment_count<Rule>>;
   if constexpr (has_optional_moments<Rule>) {
-    return one_of<decltype(updating_with<Forms, Gradient, in_out<float>>(each))...,
-                  decltype(updating_with<Forms, Gradient, absent>(each))...>{};
+    return one_of<decltype(updating_with<Forms, Gradient, Size, HasScales, true>(each{}))...,
+                  decltype(updating_with<Forms, Gradient, Size, HasScales, false>(each{}))...>{};
   } else {
-    return one_of<decltype(updating_with<Forms, Gradient, in_out<float>>(each))...>{};
+    return one_of<decltype(updating_with<Forms, Gradient, Size, HasScales, true>(each{}))...>{};
   }
 }
 
@@ -130,10 +175,10 @@ std::uint8_t kind_of_update(dtype weights, bool has_master, int moments) {
   return static_cast<std::uint8_t>((has_master ? 0 : forms - 1) + (moments < moment_count<Rule> ? forms : 0));
 }
 
-/// For one pair of types.
-template <class Rule, class Weight, class Gradient>
+/// For one pair of types. Its rows have room for scales if `HasScales`.
+template <class Rule, class Weight, class Gradient, state_size Size, bool HasScales>
 struct update_pass {
-  using signatures = decltype(update_signatures<Rule, Gradient>(forms_of<Weight>{}));
+  using signatures = decltype(update_signatures<Rule, Gradient, Size, HasScales>(forms_of<Weight, Size>{}));
   using partial = no_result;
   using settings = tensor_settings<Rule>;
   using update = decltype(rule_at(std::declval<const Rule&>(), 1));
@@ -145,6 +190,7 @@ struct update_pass {
   std::int64_t step;
   multiplier factor;
   weight_rounding rounding;
+  state_noise noise;
   bool is_skipped, zeroes_gradients, idle;
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE auto for_row(std::uint32_t index, const settings& tensor) const {
@@ -152,11 +198,13 @@ struct update_pass {
     const step_info info{rate_product(group.lr, tensor.lr_scale),
                          to_bits(tensor.weight_decay) >> 31 != 0 ? group.weight_decay : tensor.weight_decay,
                          *tensor.steps + 1};
-    return update_tensor<update>{
-        tensor.group == first_group && info.step == step ? update{usual} : rule_at(group.rule, info.step),
+    return update_tensor<decltype(update_for(usual, info)), Size, moment_count<Rule>>{
+        update_for(tensor.group == first_group && info.step == step ? update{usual} : rule_at(group.rule, info.step),
+                   info),
         info,
         factor,
-        {rounding.key.of_tensor(index), rounding.at_random},
+        {rounding.key.of_tensor(index), rounding.at_random, tensor.first},
+        noise.of_tensor(index),
         is_skipped,
         zeroes_gradients};
   }
@@ -172,6 +220,7 @@ struct update_pass {
               step,
               multiplier{inputs.decided != nullptr ? inputs.decided->factor : 1},
               {random_key::of_step(inputs.seed, static_cast<std::uint64_t>(step)), inputs.rounds_at_random},
+              state_noise::of_step(inputs.seed, static_cast<std::uint64_t>(step)),
               is_skipped,
               inputs.zeroes_gradients,
               is_skipped && !inputs.zeroes_gradients};

@@ -7,14 +7,20 @@
 namespace halfamp::detail {
 
 /// A kernel is compiled where a tensor of its types is added, so a file has only those that it uses.
-template <class Engine, class Rule>
+template <class Engine, class Rule, class Size>
 class update_plan {
+  static constexpr bool has_scales = may_be<Size, state_size::quarter>;
+  using planned_row = update_row<Rule, has_scales>;
+
  public:
   static constexpr std::size_t none = ~std::size_t{0};
 
   template <class Weight, class Gradient>
-  void offer() {
-    batch_of(dtype_of<Weight>, dtype_of<Gradient>).launch = launch<update_pass<Rule, Weight, Gradient>>;
+  void offer(state_size size) {
+    with_state_size<Size>(size, [&]<state_size Value>(fixed_state_size<Value>) {
+      batch_of(dtype_of<Weight>, dtype_of<Gradient>).launch =
+          launch<update_pass<Rule, Weight, Gradient, Value, has_scales>>;
+    });
   }
 
   /// Does nothing while the tensors are as they were.
@@ -25,13 +31,17 @@ class update_plan {
     for (const parameter& tensor : parameters.all()) {
       if (!tensor.is_active) continue;
       if (!tensor.has_writable_gradients && first_const_ == none) first_const_ = tensor.index;
-      auto added = tensor.row_with<update_row<Rule>>(tensor.gradients.data);
-      for (int i = 0; i < tensor.moments && i < moment_count<Rule>; ++i)
-        added.data[first_moment_operand + i] = tensor.state.moments[static_cast<std::size_t>(i)].get();
+      auto added = tensor.row_with<planned_row>(tensor.gradients.data);
+      for (int i = 0; i < moment_count<Rule>; ++i) {
+        added.data[first_moment_operand + i] = tensor.array(first_moment_slot + i);
+        if constexpr (has_scales)
+          added.data[first_moment_operand + moment_count<Rule> + i] = tensor.array(first_scales_slot + i);
+      }
       added.kind = kind_of_update<Rule>(tensor.weights.type, tensor.has_master, tensor.moments);
       const std::optional<double>& decay = tensor.options.weight_decay;
       added.settings = {groups[tensor.options.group].memory(), tensor.steps, convert<float>(tensor.options.lr_scale),
-                        decay ? detail::bit_cast<float>(opaque_bits(convert<float>(*decay)) << 1 >> 1) : -1.0F};
+                        decay ? detail::bit_cast<float>(opaque_bits(convert<float>(*decay)) << 1 >> 1) : -1.0F,
+                        static_cast<std::uint32_t>(tensor.first_element)};
       append_row(batch_of(tensor.weights.type, tensor.gradients.type).rows, added);
     }
     version_ = parameters.version();
@@ -54,12 +64,12 @@ class update_plan {
 
  private:
   struct batch {
-    void (*launch)(Engine&, std::span<const update_row<Rule>>, const step_inputs<Rule>&) = nullptr;
-    sequence<update_row<Rule>> rows;
+    void (*launch)(Engine&, std::span<const planned_row>, const step_inputs<Rule>&) = nullptr;
+    sequence<planned_row> rows;
   };
 
   template <class Pass>
-  static void launch(Engine& engine, std::span<const update_row<Rule>> rows, const step_inputs<Rule>& inputs) {
+  static void launch(Engine& engine, std::span<const planned_row> rows, const step_inputs<Rule>& inputs) {
     engine.reduce(rows, typename Pass::maker{inputs}, inputs);
   }
 

@@ -32,6 +32,16 @@ HALFAMP_DETAIL_INLINE auto rule_at(const Rule& rule, std::int64_t step) {
   }
 }
 
+/// The same for one tensor. A built-in rule works its rates out here, and not for each pack.
+template <class Update>
+HALFAMP_DETAIL_INLINE auto update_for(const Update& update, const step_info& info) {
+  if constexpr (requires { update.for_tensor(info); }) {
+    return update.for_tensor(info);
+  } else {
+    return update;
+  }
+}
+
 /// A rule whose settings may make its moments needless, as SGD's do. It then finds zeros in their place.
 template <class Rule>
 concept has_optional_moments = requires(const Rule& rule) { rule.needs_moments(); };

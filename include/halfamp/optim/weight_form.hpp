@@ -2,7 +2,9 @@
 #pragma once
 
 #include <halfamp/engine/contract.hpp>
+#include <halfamp/engine/values.hpp>
 #include <halfamp/ops/stochastic.hpp>
+#include <halfamp/optim/state_size.hpp>
 
 namespace halfamp::detail {
 
@@ -13,33 +15,57 @@ enum : int { weights_operand, master_operand, first_other_operand };
 struct weight_rounding {
   random_key key;
   bool at_random;
+  /// The index in the whole tensor of the row's first element.
+  std::uint32_t first = 0;
 };
 
-/// Brings finite values within a format's range, so that rounding cannot make them infinite.
-template <dtype Format, class Pack>
-HALFAMP_DETAIL_INLINE Pack saturated(const Pack& x) {
-  const auto magnitudes = x.magnitudes();
-  const auto limit = is_below(0x7f7fffffU, magnitudes) | +largest_bits<Format>;
-  return Pack::from_bits(min(magnitudes, limit) | (x.bits() & 0x80000000U));
+/// Brings finite magnitudes down to the one with the bits `Limit`, so that rounding cannot make them infinite.
+template <std::uint32_t Limit, class Words>
+HALFAMP_DETAIL_INLINE Words saturated_magnitudes(const Words& magnitudes) {
+  // Less the bits of infinity, the finite ones are the largest integers.
+  return min(magnitudes - 0x7f800000U, Limit - 0x7f800000U) + 0x7f800000U;
 }
 
-template <class Form, class... Operands>
-struct form_signature : signature<Operands...> {
+/// The same for a format's range.
+template <dtype Format, class Pack>
+HALFAMP_DETAIL_INLINE Pack saturated(const Pack& x) {
+  return Pack::from_bits(saturated_magnitudes<+largest_bits<Format>>(x.magnitudes()) | (x.bits() & 0x80000000U));
+}
+
+template <class Form, int Block, class... Operands>
+struct form_signature : block_signature<Block, Operands...> {
   using form = Form;
 };
 
-/// The exact weights are the master copy if there is one. bfloat16 weights with none are always rounded at random.
+/// Rounds exact weights to their own type, and stores them.
+template <class Weight, class Run>
+HALFAMP_DETAIL_INLINE void store_weights(const Run& run, int at, const typename Run::pack& exact,
+                                         const weight_rounding& rounding) {
+  if constexpr (std::is_same_v<Weight, float>) {
+    run.template store<weights_operand>(at, exact);
+  } else {
+    auto value = saturated<dtype_of<Weight>>(exact);
+    if (std::is_same_v<Weight, bfloat16> && rounding.at_random)
+      value = round_stochastically(value, rounding.key, run.elements(at) + rounding.first);
+    run.template store<weights_operand>(at, value);
+  }
+}
+
+// A form has `load`, which gives the exact weights, and `store`, which takes them. `reading` and `updating` are the
+// signatures of passes that call the first, and both. `store` is handed a word that begins with `noise_bits` random
+// bits.
+
+/// The exact weights are a float master copy if there is one. bfloat16 weights with none are always rounded at random.
 template <class Weight, bool HasMaster>
 struct weight_form {
   using weight = Weight;
-  static constexpr bool has_master = HasMaster;
+  static constexpr int noise_bits = 0;
 
-  // The signatures of passes that call `load`, and both `load` and `store`.
-  template <class... Others>
-  using reading = form_signature<weight_form, std::conditional_t<HasMaster, absent, in<Weight>>,
+  template <int Block, class... Others>
+  using reading = form_signature<weight_form, Block, std::conditional_t<HasMaster, absent, in<Weight>>,
                                  std::conditional_t<HasMaster, in<float>, absent>, Others...>;
-  template <class... Others>
-  using updating = form_signature<weight_form, std::conditional_t<HasMaster, out<Weight>, in_out<Weight>>,
+  template <int Block, class... Others>
+  using updating = form_signature<weight_form, Block, std::conditional_t<HasMaster, out<Weight>, in_out<Weight>>,
                                   std::conditional_t<HasMaster, in_out<float>, absent>, Others...>;
 
   template <class Run>
@@ -49,40 +75,68 @@ struct weight_form {
 
   template <class Run>
   HALFAMP_DETAIL_INLINE static void store(const Run& run, int at, const typename Run::pack& exact,
-                                          const weight_rounding& rounding) {
+                                          const weight_rounding& rounding, const typename Run::words&) {
     if constexpr (HasMaster) run.template store<master_operand>(at, exact);
-    store_weights(run, at, exact, {rounding.key, rounding.at_random || !HasMaster});
-  }
-
-  template <class Run>
-  HALFAMP_DETAIL_INLINE static void store_weights(const Run& run, int at, const typename Run::pack& exact,
-                                                  const weight_rounding& rounding) {
-    if constexpr (std::is_same_v<Weight, float>) {
-      run.template store<weights_operand>(at, exact);
-    } else {
-      auto value = saturated<dtype_of<Weight>>(exact);
-      if (std::is_same_v<Weight, bfloat16> && rounding.at_random)
-        value = round_stochastically(value, rounding.key, run.elements(at));
-      run.template store<weights_operand>(at, value);
-    }
+    store_weights<Weight>(run, at, exact, {rounding.key, rounding.at_random || !HasMaster, rounding.first});
   }
 };
+
+/// The exact weight's bits are a bfloat16 weight's and a signed remainder. So the weight is the nearest one, with ties
+/// away from zero.
+template <class Remainder>
+struct remainder_form {
+  using weight = bfloat16;
+  static constexpr int noise_bits = 16 - 8 * int{sizeof(Remainder)};
+
+  template <int Block, class... Others>
+  using reading = form_signature<remainder_form, Block, in<bfloat16>, in<Remainder>, Others...>;
+  template <int Block, class... Others>
+  using updating = form_signature<remainder_form, Block, in_out<bfloat16>, in_out<Remainder>, Others...>;
+
+  template <class Run>
+  HALFAMP_DETAIL_INLINE static typename Run::pack load(const Run& run, int at) {
+    using pack = typename Run::pack;
+    const auto high = run.template load<weights_operand>(at).bits();
+    const auto remainder = ((run.template load<master_operand>(at) << noise_bits) ^ 0x8000U) - 0x8000U;
+    // A weight that was set to zero or an infinity from outside stands alone, or its old remainder would make a NaN.
+    const auto fits = values<pack>{pack::from_bits((high + remainder) & 0x7fffffffU)} < 0x1.ffp127F;
+    return pack::from_bits(high + (remainder & fits.lanes));
+  }
+
+  /// Finite values stay below those that would round to infinity.
+  template <class Run>
+  HALFAMP_DETAIL_INLINE static void store(const Run& run, int at, const typename Run::pack& exact,
+                                          const weight_rounding&, const typename Run::words& noise) {
+    constexpr std::uint32_t largest = 0x7f7f7fffU >> noise_bits << noise_bits, quiet_nan = 0x7fc00000;
+    auto bits = saturated_magnitudes<largest>(min(exact.magnitudes(), quiet_nan)) | (exact.bits() & 0x80000000U);
+    if constexpr (noise_bits != 0) bits.assign(bits + (noise >> (32 - noise_bits)));
+    run.template store<weights_operand, true>(at, Run::pack::from_bits(bits + 0x8000U));
+    run.template store<master_operand>(at, bits >> noise_bits);
+  }
+};
+
+/// How a bfloat16 weight with a master copy is kept.
+template <state_size Size>
+using master_form =
+    std::conditional_t<Size == state_size::full, weight_form<bfloat16, true>,
+                       remainder_form<std::conditional_t<Size == state_size::half, std::uint16_t, std::uint8_t>>>;
 
 template <class... Forms>
 struct form_list {};
 
 /// The forms that weights of one type can have.
-template <class Weight>
-using forms_of = std::conditional_t<std::is_same_v<Weight, bfloat16>,
-                                    form_list<weight_form<bfloat16, true>, weight_form<bfloat16, false>>,
-                                    form_list<weight_form<Weight, !std::is_same_v<Weight, float>>>>;
+template <class Weight, state_size Size>
+using forms_of =
+    std::conditional_t<std::is_same_v<Weight, bfloat16>, form_list<master_form<Size>, weight_form<bfloat16, false>>,
+                       form_list<weight_form<Weight, !std::is_same_v<Weight, float>>>>;
 
-// `Signature<Form>` for the forms that have a master copy, and for all. `kind_of_form` gives a row's kind in either.
+// `Signature<Form>` for the forms that have a float master copy, and for all. `kind_of_form` gives a row's kind in
+// either.
 template <template <class> class Signature>
 using for_master_forms = one_of<Signature<weight_form<float16, true>>, Signature<weight_form<bfloat16, true>>>;
 
-template <template <class> class Signature>
-using for_all_forms = one_of<Signature<weight_form<float16, true>>, Signature<weight_form<bfloat16, true>>,
+template <template <class> class Signature, state_size Size>
+using for_all_forms = one_of<Signature<weight_form<float16, true>>, Signature<master_form<Size>>,
                              Signature<weight_form<float, false>>, Signature<weight_form<bfloat16, false>>>;
 
 constexpr std::uint8_t kind_of_form(dtype weights, bool has_master) {

@@ -34,13 +34,14 @@ inline void place_arrays(const parameter& tensor, const saved_tensor& saved, mem
                          std::vector<array_to_read>& targets) {
   if (tensor.weights.count == 0) return;
   targets.push_back({saved.weights, const_cast<void*>(tensor.weights.data), tensor.weights.type});
-  const auto place = [&](const stored_array* from, const std::shared_ptr<float>& to) {
-    if (to && from != nullptr) targets.push_back({from, to.get(), dtype::float32});
-    if (to && from == nullptr) space.zero(to.get(), tensor.weights.count * sizeof(float));
+  const auto place = [&](const stored_array* from, std::byte* to) {
+    if (to != nullptr && from != nullptr) targets.push_back({from, to, dtype::float32});
+    if (to != nullptr && from == nullptr) space.zero(to, tensor.weights.count * sizeof(float));
   };
-  place(saved.master != nullptr ? saved.master : saved.weights, tensor.state.master);
-  for (std::size_t i = 0; i < max_moments; ++i) place(saved.moments[i], tensor.state.moments[i]);
-  place(saved.average, tensor.state.average);
+  place(saved.master != nullptr ? saved.master : saved.weights, tensor.array(master_slot));
+  for (std::size_t i = 0; i < max_moments; ++i)
+    place(saved.moments[i], tensor.array(first_moment_slot + static_cast<int>(i)));
+  place(saved.average, tensor.array(average_slot));
 }
 
 inline void resume_tensors(parameter_list& parameters, std::span<const saved_tensor> tensors, const reader& from,

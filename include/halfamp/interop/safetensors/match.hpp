@@ -82,7 +82,7 @@ class tensor_matcher {
     saved.master = state(master_role, false);
     for (std::size_t i = 0; i < names_.moments.size(); ++i)
       saved.moments[i] = state(names_.moments[i], needs_moments_[group] || saved.moments[0] != nullptr);
-    saved.average = state(average_role, tensor.state.average != nullptr);
+    saved.average = state(average_role, tensor.array(average_slot) != nullptr);
     return saved;
   }
 

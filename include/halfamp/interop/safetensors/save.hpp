@@ -20,15 +20,16 @@ inline std::vector<array_to_write> arrays_of(const parameter_list& parameters, c
         fail("two arrays would be saved as ", quote(name), ": give the rule's moments names of their own");
       arrays.push_back({{name, type, {shape.begin(), shape.end()}}, data});
     };
-    const auto add_state = [&](std::string_view role, const std::shared_ptr<float>& array) {
-      if (array && tensor.weights.count != 0) add(names.of_state(names.tensors[i], role), dtype::float32, array.get());
+    const auto add_state = [&](std::string_view role, const std::byte* array) {
+      if (array != nullptr && tensor.weights.count != 0)
+        add(names.of_state(names.tensors[i], role), dtype::float32, array);
     };
     add(names.of_weights(names.tensors[i], [&](const std::string& name) { return tensors.contains(name); }),
         tensor.weights.type, tensor.weights.data);
-    add_state(master_role, tensor.state.master);
+    add_state(master_role, tensor.array(master_slot));
     for (std::size_t moment = 0; moment < names.moments.size(); ++moment)
-      add_state(names.moments[moment], tensor.state.moments[moment]);
-    add_state(average_role, tensor.state.average);
+      add_state(names.moments[moment], tensor.array(first_moment_slot + static_cast<int>(moment)));
+    add_state(average_role, tensor.array(average_slot));
   }
   return arrays;
 }

@@ -1,0 +1,1 @@
+#include "optim/size_cases.hpp"
