@@ -19,7 +19,7 @@ inline verdict_origin unknown_origin() { return {.is_captured = true, .is_sharde
 struct halfamp_optimizer {
   std::variant<halfamp::adamw<halfamp::cpu_executor>, halfamp::sgd<halfamp::cpu_executor>> inside;
   /// C has verdicts as plain values, and a step takes them from here.
-  halfamp::detail::new_result<halfamp::verdict> decided;
+  halfamp::pending<halfamp::verdict> decided;
   /// Of the latest halfamp_optimizer_check.
   halfamp::detail::verdict_origin origin = halfamp::detail::c_api::unknown_origin();
   /// The list of halfamp_optimizer_state, and the owners of its names.
@@ -132,8 +132,7 @@ HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_create(const halfamp_optimizer
     const cpu_executor exec{threads};
     using either = decltype(halfamp_optimizer::inside);
     either inside = options->rule == HALFAMP_ADAMW ? either{adamw{exec, chosen}} : either{sgd{exec, chosen}};
-    new_result<verdict> decided{exec};
-    created = new halfamp_optimizer{std::move(inside), std::move(decided)};
+    created = new halfamp_optimizer{std::move(inside), new_result<verdict>{exec}.value};
   });
 }
 
@@ -207,7 +206,8 @@ HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_check(halfamp_optimizer* optim
 HALFAMP_DETAIL_C_DEFINITION int halfamp_optimizer_step(halfamp_optimizer* optimizer, const halfamp_verdict* verdict,
                                                        const halfamp_step_options* options, bool* applied) {
   return call_on(__func__, optimizer, [&](auto& own) {
-    const auto& [decided, address] = optimizer->decided;
+    const auto& decided = optimizer->decided;
+    auto* address = access::inside(decided).use<halfamp::verdict>();
     *address = verdict_from(verdict, require(options, "options"));
     access::inside(decided).origin = verdict != nullptr ? optimizer->origin : unknown_origin();
     own.step(decided, {.zero_gradients = options->zero_gradients});
