@@ -62,19 +62,20 @@ configure() {
 # Installs PyTorch's wheel, and sets $build to a folder that is set up with it. The usual folder goes without, since
 # the download is gigabytes and each file takes long to compile.
 use_libtorch() {
-  pypi torch numpy
+  pypi torch numpy torchao
   build=build/libtorch
   configure "$build" -Dlibtorch=enabled
 }
 
-# cuda_toolkit VERSION: installs that nvcc and the runtime from conda-forge, once, and prints the folder with its bin/.
+# cuda_toolkit VERSION [PACKAGE...]: installs that nvcc, the runtime and those packages from conda-forge, once, and
+# prints the folder with its bin/.
 cuda_toolkit() {
   local folder=$PWD/build/toolkits/$1
   if [[ ! -x $folder/bin/nvcc ]]; then
     command -v micromamba >/dev/null || die "CUDA $1 comes from conda-forge: put micromamba on the PATH"
     echo "dev: installing CUDA $1" >&2
     micromamba create -q -y -p "$folder" --override-channels -c conda-forge "cuda-version=$1" \
-      cuda-nvcc-tools cuda-nvcc-dev_linux-64 cuda-cudart-dev cuda-cccl >&2 || die "could not install CUDA $1"
+      cuda-nvcc-tools cuda-nvcc-dev_linux-64 cuda-cudart-dev cuda-cccl "${@:2}" >&2 || die "could not install CUDA $1"
   fi
   echo "$folder"
 }

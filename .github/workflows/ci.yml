@@ -32,7 +32,7 @@ jobs:
         shell: bash
         run: |
           source .ci/setup.sh
-          toolkit=$(cuda_toolkit 13.0)
+          toolkit=$(cuda_toolkit 13.0 libcublas-dev)
           echo "$toolkit/bin" >>"$GITHUB_PATH"
           echo "CUDA_PATH=$toolkit" >>"$GITHUB_ENV"
       - run: ${{ matrix.command }}
