@@ -20,6 +20,15 @@ test(
   ),
 )
 
+# Its judges are PyTorch and torchao, so it runs with the tests that need PyTorch.
+find_torchao = 'import importlib.util; assert importlib.util.find_spec("torchao")'
+if get_option('libtorch').allowed() and run_command('python3', '-c', find_torchao, check: false).returncode() == 0
+  peers_tool = executable('peers_tool', 'peers_tool.cpp', dependencies: halfamp_dep, override_options: 'optimization=1')
+  test('fp8 peers', find_program('peers_test.py'), args: peers_tool, suite: ['libtorch', 'once'], timeout: 300)
+else
+  skipped_tests += 'fp8 peers'
+endif
+
 # For .ci/page, which needs Chromium.
 executable(
   'write_page',
