@@ -36,8 +36,17 @@ void my_optimizer(const halfamp::tensor_list&, double factor);
 
 namespace fp8_page {
 extern std::vector<float> source, back;
-extern std::vector<halfamp::float8_e4m3> target;
-extern decltype(halfamp::make_delayed_scaler<halfamp::float8_e4m3>(exec)) scaler;
+extern std::vector<halfamp::float8_e4m3> target, transposed;
+extern decltype(halfamp::make_delayed_scaler<halfamp::float8_e4m3>(exec)) scaler, other_scalers[3];
+extern halfamp::loss_scaler<halfamp::cpu_executor> loss_scaler;
+extern halfamp::tensor_list gradients;
+extern int* flag;
+struct Reducer {
+  int ranks();
+  halfamp::gradients layout();
+  void all_gather(const void* mine, void* all, std::size_t bytes);
+};
+extern Reducer reducer;
 }  // namespace fp8_page
 
 namespace checkpoints_page {
