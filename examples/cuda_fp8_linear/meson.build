@@ -1,4 +1,7 @@
-cublas_lt_dep = have_cuda ? dependency('cuda', modules: ['cublasLt'], required: false) : dependency('', required: false)
+cublas_lt_dep = dependency('', required: false)
+if have_cuda
+  cublas_lt_dep = dependency('cuda', modules: ['cudart', 'cublasLt'], required: false)
+endif
 if cublas_lt_dep.found()
   cuda_fp8_linear = executable(
     'cuda_fp8_linear',
