@@ -1,5 +1,5 @@
 # shellcheck shell=bash
 source examples/onnx/needs.sh
 source tests/onnx/needs.sh
-debian time
-pypi onnxconverter-common
+debian time pocketsphinx-testdata # which has recorded speech
+pypi onnxconverter-common torch transformers

@@ -13,8 +13,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import peers
+import pretrained
 
 sys.path.append(str(Path(__file__).parents[2] / "tests/onnx"))
 import corpus  # noqa: E402
@@ -36,11 +38,6 @@ def heading(title: str, *cells: str) -> None:
 
 def casts(model: onnx.ModelProto) -> int:
     return sum(node.op_type == "Cast" for node in model.graph.node)
-
-
-def allows_in_bodies(graph: onnx.GraphProto) -> bool:
-    bodies = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
-    return any(corpus.ALLOW & {node.op_type for node in body.node} or allows_in_bodies(body) for body in bodies)
 
 
 def cpu_seconds() -> float:
@@ -75,6 +72,47 @@ def minilm(converters: list[str], folder: Path) -> None:
     print(f"\nA plain copy of the file takes {time.perf_counter() - start:.2f} s.")
 
 
+def products(model: onnx.ModelProto, dtype: str) -> int:
+    """How many allow operations compute in a type."""
+    types = judges.types_of(model)
+    return sum(node.op_type in corpus.ALLOW and types.get(node.input[0]) == dtype for node in model.graph.node)
+
+
+def distance(expected: np.ndarray, actual: np.ndarray) -> float:
+    """The norm of the difference, as a share of the original's."""
+    return float(np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected.astype(np.float64)))
+
+
+def real(converters: list[str], folder: Path) -> None:
+    target, ranges, missed = folder / "out.onnx", folder / "ranges.json", []
+    ways = {"halfamp, with ranges": ["--ranges", ranges], "halfamp, without": []} if "halfamp" in converters else {}
+    title = f"Pretrained models, with ranges from {pretrained.SAMPLES} inputs, judged on others"
+    heading(title, "Model", "Converter", "Allow operations lowered", "Finite", "Error", "Size")
+    for name in pretrained.MODELS:
+        file, samples, others = pretrained.exported(name, EXAMPLE.parents[2] / "pretrained")
+        subprocess.run([EXAMPLE, "ranges", file, ranges, *samples], stdout=subprocess.DEVNULL, check=True)
+        inputs, total = [dict(np.load(other)) for other in others], products(onnx.load(file), "float32")
+        expected = [judges.run(file, feeds)[0] for feeds in inputs]
+        for way in [*ways, *({"onnxruntime"} & set(converters))]:
+            if way in ways:
+                subprocess.run([EXAMPLE, "convert", file, target, *ways[way]], stdout=subprocess.DEVNULL, check=True)
+            else:
+                peers.convert(way, file, target)
+            result = onnx.load(target)
+            outputs, lowered = (
+                [judges.evaluate_large(result, feeds)[0] for feeds in inputs],
+                products(result, "float16"),
+            )
+            finite = np.mean(np.concatenate([np.isfinite(output).ravel() for output in outputs]))
+            error = max(map(distance, expected, outputs)) if finite == 1 else np.inf
+            size = f"{target.stat().st_size / file.stat().st_size:.0%}"
+            row(name, way, f"{lowered} of {total}", f"{finite:.0%}", f"{error:.3%}" if finite == 1 else "", size)
+            if way.endswith("ranges") and (error > 0.005 or lowered < 0.95 * total):
+                missed.append(name)
+    if missed:
+        sys.exit(f"halfamp is off by more than 0.5%, or lowers less than 95% of the allow operations, in {missed}")
+
+
 class Score:
     """What one converter makes of a set of models."""
 
@@ -100,8 +138,6 @@ class Score:
         if not converted:
             return
         result = onnx.load(target)
-        if self.converter == "halfamp" and allows_in_bodies(model.graph):
-            self.reasons["lies in a control-flow body"] += 1
         if result == model:
             self.counts.update(verdict for verdict, passed in verdicts.items() if passed)
             return
@@ -163,7 +199,7 @@ def nodes(converters: list[str], folder: Path) -> None:
 
 
 def main(names: list[str]) -> None:
-    tables, converters = [minilm, light, nodes], ["halfamp", *peers.PEERS]
+    tables, converters = [real, minilm, light, nodes], ["halfamp", *peers.PEERS]
     with tempfile.TemporaryDirectory() as folder:
         for table in [table for table in tables if table.__name__ in names] or tables:
             table([converter for converter in converters if converter in names] or converters, Path(folder))

@@ -6,12 +6,13 @@ endif
 onnx_example = executable(
   'onnx',
   'onnx.cpp',
+  cpp_args: '-DHALFAMP_MEASURE_RANGES="@0@"'.format(meson.current_source_dir() / 'measure_ranges.py'),
   dependencies: [halfamp_onnx_dep, dependency('CLI11')],
   build_by_default: false,
 )
 
 # The example is also how onnx and onnxruntime get to judge the passes.
-foreach name : ['convert', 'partition', 'files', 'models']
+foreach name : ['convert', 'bodies', 'ranges', 'partition', 'files', 'models']
   test(
     'onnx_' + name,
     find_program('python3'),

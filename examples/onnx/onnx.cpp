@@ -5,6 +5,7 @@
 
 #include <iostream>
 
+#include "ranges.hpp"
 #include "summary.hpp"
 
 int main(int argc, char** argv) {
@@ -14,8 +15,14 @@ int main(int argc, char** argv) {
   app.failure_message(CLI::FailureMessage::help);
   CLI::App* convert = app.add_subcommand("convert", "Lower a float32 model to mixed precision");
   CLI::App* partition = app.add_subcommand("partition", "Make each region of static shape a model-local function");
+  CLI::App* measure = app.add_subcommand("ranges", "Measure the range of each value on sample inputs, for convert");
 
-  std::string in, out, dtype = "float16";
+  std::string in, out, ranges, dtype = "float16";
+  std::vector<std::string> samples;
+  measure->add_option("IN", in, "The model to run, with onnxruntime")->required();
+  measure->add_option("OUT", out, "The JSON file to write; an existing file is replaced")->required();
+  measure->add_option("SAMPLE", samples, "An .npz file with an array for each of the model's inputs")->required();
+
   bool explain = false;
   for (CLI::App* command : {convert, partition}) {
     command->add_option("IN", in, "The model to read")->required();
@@ -29,6 +36,12 @@ int main(int argc, char** argv) {
       ->capture_default_str();
   convert->add_flag("--lower-tables", options.lower_tables,
                     "Also store large tables, such as embeddings, in the low type");
+  CLI::Option* has_ranges =
+      convert->add_option("--ranges", ranges, "Keep in float32 what is too large in this file, from 'onnx ranges'")
+          ->type_name("FILE");
+  convert->add_option("--margin", options.range_margin, "How many times larger than its range a value may get")
+      ->needs(has_ranges)
+      ->capture_default_str();
   const auto add_list = [&](const char* flag, const char* kind, auto& edits, halfamp::op_list list, const char* help) {
     const auto edit = [&edits, flag, list](const std::vector<std::string>& names) {
       for (const std::string& typed : names) {
@@ -41,7 +54,8 @@ int main(int argc, char** argv) {
     convert->add_option_function<std::vector<std::string>>(flag, edit, help)->delimiter(',')->type_name(kind);
   };
   using enum halfamp::op_list;
-  add_list("--keep", "NAME", options.nodes, deny, "Keep in float32: nodes, their outputs, or weights that they read");
+  add_list("--keep", "NAME", options.nodes, deny,
+           "Keep in float32: nodes, their outputs, or weights that they read. A * stands for any text");
   add_list("--allow", "OP", options.operations, allow, "Always lower these operations");
   add_list("--infer", "OP", options.operations, infer, "Lower these between lowered nodes");
   add_list("--clear", "OP", options.operations, clear, "Give these the type of their neighbours");
@@ -50,7 +64,9 @@ int main(int argc, char** argv) {
   options.type = dtype == "float16" ? halfamp::dtype::float16 : halfamp::dtype::bfloat16;
 
   try {
+    if (*has_ranges) options.ranges = read_ranges(ranges);
     const halfamp::graph before = halfamp::load_onnx(in);
+    if (*measure) measure_ranges(in, out, samples);  // after the load, which refuses a broken model by its cause
     const halfamp::graph after =
         *convert ? halfamp::rewrite_precision(before, options) : halfamp::partition_static(before);
     const std::filesystem::path data = halfamp::save_onnx(after, out);

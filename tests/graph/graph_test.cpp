@@ -65,7 +65,7 @@ graph random_graph(unsigned seed) {
   const auto cast = [&](value_id value, value_type to) { return g.add("Cast", {value}, {.outputs = {to}}); };
   for (int i = 0; i < 24; ++i) {
     constexpr std::string_view unary[] = {"Relu", "Transpose", "Tanh", "Exp", "Sin", "Mine"};
-    constexpr std::string_view binary[] = {"MatMul", "MatMul", "Add", "Concat"};
+    constexpr std::string_view binary[] = {"MatMul", "MatMul", "Add", "Concat", "Mul"};
     const bool was_disabled = set_amp_disabled(random() % 12 == 0);
     const node_options options{.name = std::to_string(i)};
     switch (random() % 10) {
@@ -75,7 +75,7 @@ graph random_graph(unsigned seed) {
       case 3:
       case 4:
       case 5: floats.push_back(g.add(unary[random() % 6], {pick()}, options)); break;
-      default: floats.push_back(g.add(binary[random() % 4], {pick(), pick()}, options));
+      default: floats.push_back(g.add(binary[random() % 5], {pick(), pick()}, options));
     }
     set_amp_disabled(was_disabled);
     if (i == 23 || random() % 8 == 0) g.output(floats.back());
@@ -160,7 +160,7 @@ TEST_CASE("the four lists act as TensorFlow's do") {
   CHECK_EQ(lowered({"MatMul", "Add"}), "cast MatMul* cast Add");
   CHECK_EQ(lowered({"Exp", "Add", "Relu", "MatMul"}), "Exp Add cast Relu* MatMul* cast");
   CHECK_EQ(lowered({"MatMul", "Exp", "Relu", "Add", "MatMul"}), "cast MatMul* cast Exp Relu Add cast MatMul* cast");
-  CHECK_EQ(lowered({"MatMul", "Add", "Sin", "MatMul"}), "cast MatMul* cast Add Sin cast MatMul* cast");
+  CHECK_EQ(lowered({"MatMul", "Add", "Floor", "MatMul"}), "cast MatMul* cast Add Floor cast MatMul* cast");
   CHECK_EQ(lowered({"Relu", "Add", "Exp"}), "Relu Add Exp");
 }
 
@@ -204,8 +204,8 @@ TEST_CASE("a constant that does not fit keeps its reader in float") {
   };
   CHECK_EQ(reason({1, 65519}), why::allow_list);
   CHECK_EQ(reason({1, -65520}), why::constant_overflows);
-  CHECK_EQ(reason({0, 0x1p-25F}), why::constant_vanishes);
-  CHECK_EQ(reason({0, 0x1.1p-25F}), why::allow_list);
+  CHECK_EQ(reason({0, 0x7fp-24F}), why::constant_vanishes);
+  CHECK_EQ(reason({0, 0x80p-24F}), why::allow_list);
   CHECK_EQ(reason({1, 1e-12F}), why::allow_list);
   CHECK_EQ(reason({0, 0}), why::allow_list);
   CHECK_EQ(reason({1, std::bit_cast<float>(0xff800000U)}), why::allow_list);  // minus infinity
@@ -223,6 +223,53 @@ TEST_CASE("a constant that does not fit is followed through a Transpose") {
   graph g;
   g.output(g.add("MatMul", {g.input("x"), g.add("Transpose", {g.constant("w", 1e5F)})}));
   CHECK_EQ(outline(rewrite_precision(g)), "Transpose MatMul");
+}
+
+TEST_CASE("a pattern's star stands for any text, and the more specific name wins") {
+  graph g;
+  value_id last = g.input("x");
+  for (const char* name : {"/layer.0/up", "/layer.0/down", "/layer.10/down", "head"}) {
+    last = g.add("MatMul", {last, last}, {.name = name});
+  }
+  const auto types = [&](decltype(precision_options::nodes) nodes) {
+    const graph result = rewrite_precision(g, {.nodes = std::move(nodes)});
+    std::string text;
+    for (node_id id = 0; id < g.node_count(); ++id) text += named(result, g.node(id).name).type == f16 ? 'h' : 'F';
+    return text;
+  };
+  CHECK_EQ(types({{"*down", op_list::deny}}), "hFFh");
+  CHECK_EQ(types({{"/layer.0/*", op_list::deny}}), "FFhh");
+  CHECK_EQ(types({{"/*1**/d*", op_list::deny}}), "hhFh");
+  CHECK_EQ(types({{"*", op_list::deny}, {"/*/down", op_list::allow}, {"head", op_list::allow}}), "Fhhh");
+  CHECK_REFUSED("named 'hea*ad'", types({{"hea*ad", op_list::deny}}));
+}
+
+TEST_CASE("a range keeps a value's writer and readers in float, and is passed on to values without one") {
+  graph g;
+  const value_id w = g.constant("w", 2.0F), m = g.add("MatMul", {g.input("x"), w}, {.name = "m"});
+  g.output(g.add("MatMul", {g.add("Mul", {m, w}, {.name = "scaled"}), w}, {.name = "y"}));
+  const auto given = [&](const precision_options& options) { return outline(rewrite_precision(g, options)); };
+  CHECK_EQ(given({.ranges = {{"m", 32'752}, {"w", 60'000}}}), "cast MatMul* Mul* MatMul* cast");
+  CHECK_EQ(given({.ranges = {{"m", 32'760}}}), "MatMul Mul MatMul");
+  CHECK_EQ(given({.ranges = {{"m", 32'760}, {"scaled", 1}}}), "MatMul Mul cast MatMul* cast");
+  CHECK_EQ(given({.ranges = {{"y", 1e5}}}), "cast MatMul* cast Mul MatMul");
+  CHECK_EQ(given({.ranges = {{"m", 60'000}}, .range_margin = 1}), "cast MatMul* Mul* MatMul* cast");
+  CHECK_EQ(given({.type = dtype::bfloat16, .ranges = {{"m", 1e30}}}), "cast MatMul* Mul* MatMul* cast");
+  CHECK_EQ(explain(rewrite_precision(g, {.ranges = {{"m", 1e5}}}), 2),
+           "reads or writes a value whose range is too large for the low type (m)");
+  CHECK_REFUSED("name 'z'", given({.ranges = {{"z", 1}}}));
+  CHECK_REFUSED("range of 'm' is nan", given({.ranges = {{"m", std::bit_cast<double>(0x7ff8ULL << 48)}}}));
+  CHECK_REFUSED("at least 1", given({.range_margin = 0.5}));
+}
+
+TEST_CASE("a phase is float back to its nearest product, unless that is allowed by name") {
+  CHECK_EQ(lowered({"MatMul", "Relu", "MatMul", "Add", "Sin", "MatMul"}),
+           "cast MatMul* cast Relu MatMul Add Sin cast MatMul* cast");
+  CHECK_EQ(lowered({"MatMul", "Cos"}, {.operations = {{"MatMul", op_list::allow}}}), "cast MatMul* cast Cos");
+  graph g;
+  const value_id table = g.constant("frequencies", 0.1F);
+  g.output(g.add("Sin", {g.add("MatMul", {g.input("x"), g.add("Transpose", {table})})}));
+  CHECK_EQ(rewrite_precision(g, {.lower_tables = true, .smallest_table = 1}).value(table).type, f32);
 }
 
 TEST_CASE("a marked node keeps its type and its exact weight, even when it is allowed by name") {

@@ -103,11 +103,64 @@ class Convert(Case):
         x = np.hstack([X[:, :3], np.float32([[4097], [2049], [100001], [5]])])
         self.assertEqual(self.agrees(model, x=x.ravel())["w"], "float16")
 
-    def test_an_allowed_function_is_lowered_only_if_its_output_has_a_type(self):
-        function = '<domain: "m", opset_import: ["": 18]> F(a) => (b) {b = Relu(a)}'
-        for declared, expected in [("", "float32"), ("<float[4,4] b>", "float16")]:
-            model = parse(f"{SQUARE} {declared} {{b = m.F(x) y = Add(b, x)}} {function}", imports=', "m": 1')
-            self.assertEqual(self.agrees(model, "--allow", "m::F")["b"], expected)
+    def test_an_allowed_function_is_lowered_as_a_whole(self):
+        function = '<domain: "m", opset_import: ["": 18]> F(a) => (b) {b = MatMul(a, a)}'
+        model = parse(f"{SQUARE} {{b = m.F(x) y = Add(b, x)}} {function}", imports=', "m": 1')
+        self.assertEqual(self.agrees(model, "--allow", "m::F")["b"], "float16")
+        self.assertEqual(self.result.functions, model.functions)
+
+    def test_rotary_angles_are_computed_in_float(self):
+        for product in ["MatMul(w, p)", "Gemm(w, p)", 'Einsum<equation = "ij,jk->ik">(w, p)']:
+            for path in ["y = Cos(a)", "t = Transpose(a) r = Transpose(t) s = Mul(r, w) y = Cos(s)"]:
+                text = f"g(int64[1,2] x) => (float[1,2] y) {{p = Cast<to = 1>(x) a = {product} {path}}}"
+                result = self.apply("convert", parse(text, w=np.float32([[1]])))
+                angles = np.array([[4097, 4098]])
+                np.testing.assert_allclose(evaluate(result, {"x": angles})[0], np.cos(angles), atol=1e-6)
+                self.assertIn("computes a phase", self.summary)
+
+    def test_a_variance_that_is_written_as_a_product_stays_finite(self):
+        for square in ["q = Mul(d, d)", "again = Sub(c, mean) q = Mul(d, again)"]:
+            model = parse(
+                f"""g(float[1,1,2] x) => (float[1,1,2] y) {{c = Conv(x, k) mean = GlobalAveragePool(c) d = Sub(c, mean)
+                  {square} v = GlobalAveragePool(q) s = Sqrt(v) n = Div(d, s) y = Conv(n, k)}}""",
+                k=np.float32([[[1]]]),
+            )
+            x = np.float32([[[300, -300]]])
+            self.assertEqual(self.agrees(model, x=x)["k"], "float16")
+            np.testing.assert_array_equal(evaluate(self.result, {"x": x})[0], x / 300)
+
+    def test_a_subnormal_factor_is_not_rounded_and_neither_is_its_product(self):
+        model = parse(SQUARE + "{a = MatMul(x, w) s = Mul(a, k) y = MatMul(s, v)}", w=W, v=W, k=np.float32(4e-8))
+        for size in (1, 1000):
+            self.assertEqual(self.agrees(model, x=size * X)["w"], "float16")
+
+    def test_quantized_operations_are_left_alone(self):
+        for product in ["c = Conv(d, k)", "t = Transpose(k) c = MatMul(d, t)"]:
+            model = parse(
+                f"""g(int8[1,1,1] x) => (int8[1,1,1] y) {{d = DequantizeLinear(x, s, z) q = QuantizeLinear(w, s, z)
+                  k = DequantizeLinear(q, s, z) {product} r = Relu(c) y = QuantizeLinear(r, s, z)}}""",
+                w=normal(128, 128, 1),
+                s=np.float32(0.1),
+                z=np.int8(0),
+            )
+            self.source.write_bytes(model.SerializeToString())
+            self.succeed("convert", self.source, self.target, "--lower-tables")
+            self.assertEqual(self.target.read_bytes(), self.source.read_bytes())
+            self.assertIn("is part of a quantized operation", self.summary)
+
+    def test_the_summary_names_lower_tables_for_a_table_that_is_also_multiplied_by(self):
+        text = "g(int64[2] x) => (float[2,512] y) {e = Gather(w, x) s = Exp(e) y = Gemm<transB = 1>(s, w)}"
+        model = parse(text, w=normal(512, 512))
+        self.apply("convert", model)
+        self.assertIn("With --lower-tables the constants would take 0.5 MB", self.summary)
+        self.apply("convert", model, "--lower-tables")
+        self.assertNotIn("--lower-tables", self.summary)
+        self.assertLess(self.target.stat().st_size, 0.51 * self.source.stat().st_size)
+
+    def test_a_model_that_is_already_low_is_called_so(self):
+        model = parse("g(float16[4,4] x) => (float16[4,4] y) {y = MatMul(x, w)}", w=W.astype(np.float16))
+        self.assertEqual(self.apply("convert", model), model)
+        self.assertIn("The model is already float16", self.summary)
 
     def test_a_tiny_epsilon_keeps_its_division_in_float(self):
         text = SQUARE + "{a = MatMul(x, w) e = Add(a, eps) d = Div(a, e) y = MatMul(d, w)}"
@@ -144,6 +197,8 @@ class Convert(Case):
         model = parse(SQUARE + '{["first"] a = MatMul(x, u) b = MatMul(a, v) y = MatMul(b, w)}', u=W, v=W, w=W)
         types = self.agrees(model, "--keep", "first, w, ")
         self.assertEqual([types[name] for name in "uvw"], ["float32", "float16", "float32"])
+        types = self.agrees(model, "--keep", "f*t")
+        self.assertEqual([types[name] for name in "uvw"], ["float32", "float16", "float16"])
         self.assertIn("named 'frist'", halfamp("convert", self.source, self.target, "--keep", "frist").stderr)
 
     def test_what_is_not_touched_is_written_back(self):

@@ -1,5 +1,6 @@
 """Outside models for the tests and the benchmark, and seeded random ones. None is kept in the repository."""
 
+import itertools
 import json
 import random
 import re
@@ -131,4 +132,40 @@ def random_model(seed):
     model = parse(text, ir_version=9 + seed % 2, w=normal(4, 4, seed=seed + 1) / 3)
     feeds = {"x": normal(4, 4, seed=seed) / 3, "size": np.array([4, 4]), "flag": np.array(dice.random() < 0.5)}
     feeds["x"].flat[dice.sample(range(16), 5)] = 0
+    return (onnx.shape_inference.infer_shapes(model) if seed % 3 else model), feeds
+
+
+def random_nested_model(seed):
+    """Steps on 4 by 4 matrices, in branches, loops and functions that nest two deep, and inputs for them."""
+    dice, names, functions = random.Random(seed), map("v{}".format, itertools.count()), []
+
+    def steps(values, depth):
+        """Their text, and the last one's value."""
+        values, text = list(values), ""
+        for _ in range(4):
+            name, line = next(names), dice.choice(STATIC_STEPS)
+            kind = dice.choice(["step", "step", "If", "Loop", "call"]) if depth < 2 else "step"
+            if kind == "If":
+                branches = ["b() => (float[4,4] {1}) {{{0}}}".format(*steps(values, depth + 1)) for _ in range(2)]
+                line = f"@ = If(c) <then_branch = {branches[0]}, else_branch = {branches[1]}>"
+            elif kind == "Loop":
+                inside, last = steps([*values, f"{name}s"], depth + 1)
+                ends = f"l(int64 @i, bool @go, float[4,4] @s) => (bool @on, float[4,4] {last})"
+                body = f"{ends} {{@on = Identity(@go) {inside}}}"
+                line = f"@n = Constant<value = int64 {{2}}>() @ = Loop(@n, c, $a) <body = {body}>"
+            elif kind == "call":
+                inside, last = steps(["a"], depth + 1)
+                functions.append(
+                    f'<domain: "m", opset_import: ["": 18, "m": 1]> F{name}(a, w, c) => ({last}) {{{inside}}}'
+                )
+                line = "@h = m.F@($a, w, c) @ = m.F@(@h, w, c)"
+            text += " " + line.replace("$a", values[-1]).replace("$b", dice.choice(values)).replace("@", name)
+            values.append(name)
+        # Without this ending, products of products would fade to nothing or overflow.
+        return f"{text} {name}sum = Add({name}, w) {name}end = Softmax({name}sum)", f"{name}end"
+
+    text, last = steps(["x"], 0)
+    text = f"g(float[4,4] x, bool c) => (float[4,4] y) {{{text} y = MatMul({last}, w)}} {' '.join(functions)}"
+    model = parse(text, ir_version=9 + seed % 2, imports=', "m": 1', w=normal(4, 4, seed=seed + 1) / 3)
+    feeds = {"x": normal(4, 4, seed=seed) / 3, "c": np.array(True)}
     return (onnx.shape_inference.infer_shapes(model) if seed % 3 else model), feeds

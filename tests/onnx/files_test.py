@@ -97,6 +97,13 @@ class Files(Case):
             self.source.write_bytes(content)
             self.refused("cut short")
 
+    def test_a_git_lfs_pointer_is_called_so(self):
+        pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90405214\n"
+        self.source.write_text(pointer)
+        self.refused("it is a Git LFS pointer")
+        self.save_external().write_text(pointer)
+        self.refused("'weights.bin' is a Git LFS pointer")
+
     def test_a_broken_graph_is_refused(self):
         branch = "b() => (float[32,32] t) {t = Neg(%s)}"
         choice = f"c = Constant<value = bool {{1}}>() y = If(c) <then_branch = {branch}, else_branch = {branch}>"

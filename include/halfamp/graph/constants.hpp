@@ -61,18 +61,25 @@ inline std::uint64_t largest_magnitude(value_type type, std::span<const std::byt
   }
 }
 
+/// A subnormal whose bits are below this has fewer than the eight that bfloat16 keeps.
+inline constexpr unsigned least_precise_bits = 128;
+
 template <dtype Low>
-constant_fit fit_of_magnitude(std::uint64_t largest) {
-  const bits_t<Low> rounded = convert_bits<Low, dtype::float64>(largest);
+constant_fit fit_of_magnitude(std::uint64_t largest, unsigned least_bits) {
+  const auto rounded = static_cast<bits_t<Low>>(convert_bits<Low, dtype::float64>(largest) & 0x7fffU);
   if (!is_finite_bits<Low>(rounded)) return constant_fit::overflows;
-  return rounded == 0 && largest != 0 ? constant_fit::vanishes : constant_fit::fits;
+  return rounded < least_bits && largest != 0 ? constant_fit::vanishes : constant_fit::fits;
+}
+
+/// `largest` is the bits of a double.
+inline constant_fit fit_of_magnitude(std::uint64_t largest, value_type low, unsigned least_bits = least_precise_bits) {
+  return low == value_type::float16 ? fit_of_magnitude<dtype::float16>(largest, least_bits)
+                                    : fit_of_magnitude<dtype::bfloat16>(largest, least_bits);
 }
 
 /// Infinities and NaNs fit, since they stay what they are.
 inline constant_fit fit_of(value_type type, const constant_data& data, value_type low) {
-  const std::uint64_t largest = largest_magnitude(type, data.bytes);
-  return low == value_type::float16 ? fit_of_magnitude<dtype::float16>(largest)
-                                    : fit_of_magnitude<dtype::bfloat16>(largest);
+  return fit_of_magnitude(largest_magnitude(type, data.bytes), low);
 }
 
 template <class Low>

@@ -3,7 +3,7 @@
 
 #include <halfamp/core/access.hpp>
 #include <halfamp/core/float_traits.hpp>
-#include <halfamp/graph/store.hpp>
+#include <halfamp/graph/bodies.hpp>
 #include <halfamp/scope/autocast.hpp>
 
 #include <iterator>
@@ -15,7 +15,7 @@ namespace halfamp {
 struct graph_value {
   std::string_view name;
   value_type type;
-  /// `no_id` for an input or a constant.
+  /// `no_id` for an input, a constant, and a value inside a body or a function.
   node_id producer;
   /// A constant's elements, an input's default or a ConstantOfShape's one element; otherwise null.
   const constant_data* data;
@@ -39,6 +39,8 @@ struct graph_node {
   bool amp_disabled;
   precision_reason why_type;
   region_reason why_region;
+  /// The value or constant that `why_type` refers to, or `no_id`.
+  value_id cause = no_id;
 };
 
 struct node_options {
@@ -63,6 +65,32 @@ consteval value_type constant_type() {
                                     value_type::bfloat16};
     return types[static_cast<int>(dtype_of<T>)];
   }
+}
+
+/// The type of a node's first input at an `own` port, or else of its first output, as far as these are known.
+inline value_type compute_type(const graph_tables& g, const node_list& list, const node_record& node) {
+  for (std::size_t i = 0; const value_id id : list.inputs_of(node)) {
+    if (g.spec(node).input(i++) == port::own && g.type(id) != value_type::unknown) return g.type(id);
+  }
+  for (const value_id id : list.outputs_of(node)) {
+    if (g.type(id) != value_type::unknown) return g.type(id);
+  }
+  return value_type::unknown;
+}
+
+inline graph_node view_of(const graph_tables& g, const node_list& list, const node_record& node) {
+  return {.op = g.ops[node.op].name,
+          .name = g.text(node.name),
+          .inputs = list.inputs_of(node),
+          .outputs = list.outputs_of(node),
+          .captures = list.captures_of(node),
+          .type = compute_type(g, list, node),
+          .origin = node.origin,
+          .region = node.region,
+          .amp_disabled = node.amp_disabled,
+          .why_type = node.why_type,
+          .why_region = node.why_region,
+          .cause = node.cause};
 }
 
 }  // namespace detail
@@ -165,18 +193,17 @@ class graph {
 
   [[nodiscard]] graph_node node(node_id id) const {
     if (id >= node_count()) detail::fail("there is no node ", id, ": this graph has ", node_count());
-    const detail::node_record& record = store_.nodes[id];
-    return {.op = store_.ops[record.op].name,
-            .name = store_.text(record.name),
-            .inputs = store_.inputs_of(record),
-            .outputs = store_.outputs_of(record),
-            .captures = store_.captures_of(record),
-            .type = compute_type(record),
-            .origin = record.origin,
-            .region = record.region,
-            .amp_disabled = record.amp_disabled,
-            .why_type = record.why_type,
-            .why_region = record.why_region};
+    return detail::view_of(store_, store_, store_.nodes[id]);
+  }
+
+  /// The nodes inside a node's control-flow bodies, at any depth. A function's nodes are inside its first call.
+  [[nodiscard]] std::vector<graph_node> nodes_inside(node_id id) const {
+    static_cast<void>(node(id));
+    std::vector<graph_node> views;
+    detail::each_inner_node(store_, store_.nodes[id], [&](const detail::node_record& record) {
+      views.push_back(detail::view_of(store_, *store_.inner, record));
+    });
+    return views;
   }
 
  private:
@@ -188,6 +215,7 @@ class graph {
 
   void check_value(value_id id) const {
     const graph_value view = value(id);
+    if (store_.values[id].scope != detail::main_scope) detail::fail("value ", id, " lies inside a body or a function");
     if (view.producer == no_id && view.data == nullptr && !store_.values[id].is_input) {
       detail::fail("value ", id, " is no longer computed: the precision rewrite removed its cast");
     }
@@ -219,17 +247,6 @@ class graph {
     store_.set_data(id, {std::move(shape), *copy, copy});
     additions.keep();
     return id;
-  }
-
-  [[nodiscard]] value_type compute_type(const detail::node_record& record) const {
-    value_type type = value_type::unknown;
-    store_.each_input(record, [&](value_id id, char role) {
-      if (type == value_type::unknown && role == detail::port::own) type = store_.type(id);
-    });
-    store_.each_output(record, [&](value_id id, char) {
-      if (type == value_type::unknown) type = store_.type(id);
-    });
-    return type;
   }
 
   detail::graph_store store_;

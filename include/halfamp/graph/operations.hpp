@@ -27,8 +27,10 @@ inline constexpr char shape = 'S';     // keeps its type; its elements decide th
 
 enum class op_kind : std::uint8_t {
   plain,
-  carries,   // a huge input gives a huge output, as in every operation on the clear list
-  cast,      // carries too
+  carries,     // a huge input gives a huge output, as in every operation on the clear list
+  multiplies,  // carries too
+  cast,        // carries too
+  periodic,
   constant,  // its output's data is known
   random,
   dynamic,  // the output's shape always depends on the input's elements
@@ -49,7 +51,7 @@ struct op_spec {
   [[nodiscard]] constexpr char output(std::size_t i) const { return outputs[std::min(i, outputs.size() - 1)]; }
 
   [[nodiscard]] constexpr bool carries() const {
-    return list == op_list::clear || kind == op_kind::carries || kind == op_kind::cast;
+    return list == op_list::clear || kind == op_kind::carries || kind == op_kind::multiplies || kind == op_kind::cast;
   }
 
   /// The opset must also have a Cast to the low type that names it by number.
@@ -71,7 +73,8 @@ inline const op_spec& find_op(std::string_view name, int opset) {
       {"Attention", allow, "TTtMTt.", "TTtT", 23},
       {"GroupedMatMul", allow, "TT.T", "T", 29},
 
-      {"Add Sub Mul Sum Mean", infer, "T", "T", 13, carries},
+      {"Add Sub Sum Mean", infer, "T", "T", 13, carries},
+      {"Mul", infer, "T", "T", 13, multiplies},
       {"Div Reciprocal Sqrt Erf Sigmoid Tanh Softmax LogSoftmax", infer, "T", "T", 13},
       {"Gelu GeGLU SwiGLU Swish LeakyRelu PRelu GroupNormalization", infer, "T", "T", 16},
       {"Elu Selu HardSigmoid HardSwish Mish Softplus Softsign ThresholdedRelu", infer, "T", "T", 22},
@@ -115,7 +118,8 @@ inline const op_spec& find_op(std::string_view name, int opset) {
       {"Shape Size", unlisted, "L", "i", 13},
       {"ArgMax ArgMin", unlisted, "A", "i", 13},
       {"Ceil Floor Sign Mod Hardmax CausalConvWithState", unlisted, "T", "T", 13},
-      {"Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Round DeformConv MaxRoiPool", unlisted, "T", "T", 22},
+      {"Sin Cos Tan", unlisted, "T", "T", 22, periodic},
+      {"Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Round DeformConv MaxRoiPool", unlisted, "T", "T", 22},
       {"Shrink", unlisted, "T", "T", no_opset},
       {"Equal", unlisted, "T", "b", 13, plain, 11},
       {"Less Greater LessOrEqual GreaterOrEqual IsNaN", unlisted, "T", "b", 16},

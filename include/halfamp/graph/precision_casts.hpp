@@ -20,11 +20,13 @@ class fresh_names {
     if (g.source) std::ranges::for_each(g.source->hidden_names, note);
   }
 
-  /// What derives from an unnamed value is unnamed too.
-  [[nodiscard]] std::string make(std::string_view base, std::string_view link, value_type type) const {
+  /// What derives from an unnamed value is unnamed too. Scopes may use the same names, so each has its own ending.
+  [[nodiscard]] std::string make(std::string_view base, std::string_view link, value_type type, scope_id scope) const {
     if (base.empty()) return {};
     std::string name = concat(base, link, name_of(type));
-    for (int attempt = 2; taken_.contains(name); ++attempt) name = concat(base, link, name_of(type), '_', attempt);
+    if (scope != main_scope) name += concat("_in_", scope);
+    const std::size_t stem = name.size();
+    for (int attempt = 2; taken_.contains(name); ++attempt) name = concat(name.substr(0, stem), '_', attempt);
     return name;
   }
 
@@ -72,14 +74,18 @@ class cast_placer {
   }
 
   value_id derive(value_id value, value_type type) {
-    return out_.add_value(names_.make(g_.name(value), "_", type), type);
+    const scope_id scope = g_.values[value].scope;
+    return out_.add_value(names_.make(g_.name(value), "_", type, scope), type, scope);
   }
 
-  /// A cast joins the region of the node that it is placed beside.
+  /// A cast joins the region of the node that it is placed beside. It lies in the scope of its value, so that both
+  /// branches of an If share it, and a loop does not repeat it.
   void add_cast(value_id of, value_id from, value_id to, const node_record& beside) {
+    const scope_id scope = g_.values[of].scope;
     out_.append({.op = out_.add_op("Cast"),
-                 .name = out_.add_name(names_.make(g_.name(of), "_cast_to_", out_.type(to))),
+                 .name = out_.add_name(names_.make(g_.name(of), "_cast_to_", out_.type(to), scope)),
                  .region = beside.region,
+                 .scope = scope,
                  .why_type = precision_reason::inserted_cast,
                  .why_region = beside.region == no_id ? region_reason::none : region_reason::grouped},
                 {&from, 1}, {}, {&to, 1});

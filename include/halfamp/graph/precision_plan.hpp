@@ -1,5 +1,5 @@
 // The second stage of the precision rewrite: spreading each type from the nodes that need it. Nodes are in an order
-// of execution, so every search is one sweep forward or backward.
+// of execution, so a search that stays inside a scope is one sweep forward or backward.
 #pragma once
 
 #include <halfamp/graph/precision_lists.hpp>
@@ -16,7 +16,7 @@ struct value_uses {
   std::uint32_t as_either = 0;  // takes the low type only where that loses nothing
   bool born_low = false;        // a lowered node writes it
   bool pinned = false;          // it is read by name, from outside the graph or from a body
-  bool exact = false;           // a node that the user keeps in float reads it
+  bool exact = false;           // a node that is kept in float reads it
   bool delicate = false;        // that, or one on no list, such as a Cast to an index or a comparison
 
   [[nodiscard]] bool only_low() const { return as_low > 0 && as_is == 0 && as_either == 0; }
@@ -39,13 +39,15 @@ class precision_plan {
       : g_(g),
         options_(options),
         low_(low),
-        misfits_(find_misfits(g, low)),
-        nodes_(classify_nodes(g, options, misfits_, low)),
+        flow_(g),
+        misfits_(g, flow_, options, low),
+        nodes_(node_classifier(g, flow_, misfits_, low).classify(options)),
         uses_(g.values.size()) {
     spread_deny();
     lower_between();
     count_uses();
     lower_clear_groups();
+    pin_what_bodies_read();
   }
 
   [[nodiscard]] const node_plan& node(node_id id) const { return nodes_[id]; }
@@ -78,8 +80,11 @@ class precision_plan {
     return how == low_form::cast || (how == low_form::computed && uses_[value].as_is > 0);
   }
 
+  /// One that reads from an outer scope does not count: it cannot serve the readers there.
   [[nodiscard]] bool is_plain_cast(const node_record& node) const {
-    const auto is_one = [](std::span<const value_id> ids) { return ids.size() == 1 && ids.front() != no_id; };
+    const auto is_one = [&](std::span<const value_id> ids) {
+      return ids.size() == 1 && ids.front() != no_id && g_.values[ids.front()].scope == node.scope;
+    };
     return g_.spec(node).kind == op_kind::cast && is_one(g_.inputs_of(node)) && is_one(g_.outputs_of(node));
   }
 
@@ -119,22 +124,26 @@ class precision_plan {
 
   /// Deny spreads forward through infer operations, and through the clear ones that lead to more arithmetic.
   void spread_deny() {
-    flags feeds_arithmetic(g_.values.size());
-    const auto conducts = [&](node_id id) {
-      return nodes_[id].list == op_list::infer ||
-             (nodes_[id].list == op_list::clear && has_flagged_output(id, feeds_arithmetic));
-    };
-    for (node_id id = g_.size(); id-- > 0;) {
-      if (nodes_[id].list == op_list::deny || conducts(id)) flag_inputs(id, feeds_arithmetic);
-    }
-    flags denied(g_.values.size());
+    value_marks feeds_arithmetic = flow_.no_marks(), denied = flow_.no_marks();
     for (node_id id = 0; id < g_.size(); ++id) {
-      if (const value_id cause = conducts(id) ? flagged_input(id, denied) : no_id; cause != no_id) {
-        nodes_[id] = {.list = op_list::deny, .reason = precision_reason::after_deny, .cause = cause};
-      }
-      if (nodes_[id].list != op_list::deny) continue;
-      g_.each_output(g_.nodes[id], [&](value_id value, char) { denied[value] = true; });
+      const op_list list = nodes_[id].list;
+      if (list == op_list::deny) g_.each_output(g_.nodes[id], [&](value_id value, char) { denied[value] = value; });
+      if (list != op_list::deny && list != op_list::infer) continue;
+      each_changing_input(id, [&](value_id value) { feeds_arithmetic[value] = value; });
     }
+    flags leads_to_arithmetic(g_.size());
+    flow_.backward(feeds_arithmetic, [&](node_id id, value_id input, char role) {
+      leads_to_arithmetic[id] = true;
+      return nodes_[id].list == op_list::clear && changes_with_node(role, g_.type(input));
+    });
+    const auto deny = [&](node_id id, value_id input, char role) {
+      if (!changes_with_node(role, g_.type(input))) return false;
+      bool conducts = nodes_[id].list == op_list::infer;
+      if (nodes_[id].list == op_list::clear) conducts = leads_to_arithmetic[id];
+      if (conducts) nodes_[id] = {.list = op_list::deny, .reason = precision_reason::after_deny, .cause = input};
+      return conducts;
+    };
+    flow_.forward(denied, deny, [](value_id) { return true; });
   }
 
   /// Lowers what lies on a path from one lowered node to another.
@@ -159,9 +168,11 @@ class precision_plan {
       ++uses_[value].as_is;
     };
     for (const value_id value : g_.outputs) pin(value);
+    for (value_id value = 0; g_.scopes && value < g_.values.size(); ++value) {
+      if (g_.values[value].leaves_body) pin(value);
+    }
     for (node_id id = 0; id < g_.size(); ++id) {
       const node_plan& plan = nodes_[id];
-      for (const value_id value : g_.captures_of(g_.nodes[id])) pin(value);
       g_.each_input(g_.nodes[id], [&](value_id value, char role) {
         value_uses& use = uses_[value];
         use.exact = use.exact || plan.exact;
@@ -173,6 +184,26 @@ class precision_plan {
         }
       });
       if (plan.low) set_low(id, true);
+    }
+    if (g_.scopes) keep_arguments_exact();
+  }
+
+  /// What a kept node reads inside a function must not be rounded before the call.
+  void keep_arguments_exact() {
+    value_marks exact = flow_.no_marks();
+    for (value_id value = 0; value < g_.values.size(); ++value) exact[value] = uses_[value].exact ? value : no_id;
+    flow_.backward(exact, [](node_id, value_id, char) { return false; });
+    for (value_id value = 0; value < g_.values.size(); ++value) uses_[value].exact = exact[value] != no_id;
+  }
+
+  /// A float node in a body goes on reading a computed value by its old name.
+  void pin_what_bodies_read() {
+    for (node_id id = 0; g_.scopes && id < g_.size(); ++id) {
+      g_.each_input(g_.nodes[id], [&](value_id value, char) {
+        value_uses& use = uses_[value];
+        const bool is_outer = g_.values[value].scope != g_.nodes[id].scope;
+        use.pinned = use.pinned || (is_outer && use.born_low && use.as_is > 0 && !nodes_[id].low);
+      });
     }
   }
 
@@ -268,14 +299,15 @@ class precision_plan {
   [[nodiscard]] bool is_table(value_id value) const {
     const value_uses& use = uses_[value];
     return options_.lower_tables && g_.type(value) == value_type::float32 && use.as_is > 0 && !use.pinned &&
-           !use.exact && misfits_[value].fit == constant_fit::fits && foreign_op.supports(low_, g_.opset) &&
+           !use.exact && misfits_.of(value).reason == precision_reason::none && foreign_op.supports(low_, g_.opset) &&
            g_.constants[g_.values[value].data]->bytes.size() / sizeof(float) >= options_.smallest_table;
   }
 
   const graph_store& g_;
   const precision_options& options_;
   value_type low_;
-  std::vector<misfit> misfits_;
+  value_flow flow_;
+  misfit_table misfits_;
   std::vector<node_plan> nodes_;
   std::vector<value_uses> uses_;
 };

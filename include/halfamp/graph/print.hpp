@@ -24,32 +24,32 @@ inline std::string value_labels(const graph& g, std::span<const value_id> ids, b
 
 inline bool is_free_constant(const graph& g, value_id id) {
   const value_record& value = access::inside(g).values[id];
-  return value.data != no_id && value.producer == no_id && !value.is_input;
+  return value.data != no_id && value.producer == no_id && !value.is_input && value.scope == main_scope;
 }
 
 }  // namespace detail
 
 /// Why a node has its type and its region, in words that complete "the node ...". It names the constant or the
 /// value that is the cause. Empty before any pass.
-[[nodiscard]] inline std::string explain(const graph& g, node_id id) {
-  const graph_node node = g.node(id);
-  const value_id cause = detail::access::inside(g).nodes[id].cause;
+[[nodiscard]] inline std::string explain(const graph& g, const graph_node& node) {
   std::string text;
   if (node.why_type != precision_reason::none) text = describe(node.why_type);
-  if (cause != no_id) text += detail::concat(" (", detail::value_label(g, cause), ')');
+  if (node.cause != no_id) text += detail::concat(" (", detail::value_label(g, node.cause), ')');
   if (node.why_region != region_reason::none && node.why_region != region_reason::grouped) {
     text += detail::concat(text.empty() ? "" : "; ", describe(node.why_region));
   }
   return text;
 }
 
+[[nodiscard]] inline std::string explain(const graph& g, node_id id) { return explain(g, g.node(id)); }
+
 struct text_options {
   /// Ends each node's line with `explain`.
   bool reasons = false;
 };
 
-/// One line for each input, constant, node and output, with the nodes of a region in braces. It is for people to
-/// read: nothing reads it back.
+/// One line for each input, constant, node and output, with the nodes of a region in braces. The nodes inside a node
+/// follow it, each after a bar. It is for people to read: nothing reads it back.
 [[nodiscard]] inline std::string to_text(const graph& g, const text_options& options = {}) {
   using detail::concat, detail::value_labels;
   std::string text;
@@ -62,6 +62,14 @@ struct text_options {
   }
   const auto& backends = detail::access::inside(g).region_backends;
   std::uint32_t open_region = no_id;
+  const auto add_line = [&](const graph_node& node, std::string_view bar) {
+    text += concat(open_region == no_id ? "" : "  ", bar, value_labels(g, node.outputs, true), " = ",
+                   detail::printable(node.op), '(', value_labels(g, node.inputs), ')');
+    if (!node.captures.empty()) text += concat(" captures(", value_labels(g, node.captures), ')');
+    if (node.amp_disabled) text += " [disable_amp]";
+    if (const std::string why = options.reasons ? explain(g, node) : ""; !why.empty()) text += concat("  # ", why);
+    text += '\n';
+  };
   for (node_id id = 0; id < g.node_count(); ++id) {
     const graph_node node = g.node(id);
     if (node.region != open_region) {
@@ -69,12 +77,8 @@ struct text_options {
       open_region = node.region;
       if (open_region != no_id) text += concat(detail::printable(backends[open_region]), ' ', open_region, " {\n");
     }
-    text += concat(open_region == no_id ? "" : "  ", value_labels(g, node.outputs, true), " = ",
-                   detail::printable(node.op), '(', value_labels(g, node.inputs), ')');
-    if (!node.captures.empty()) text += concat(" captures(", value_labels(g, node.captures), ')');
-    if (node.amp_disabled) text += " [disable_amp]";
-    if (const std::string why = options.reasons ? explain(g, id) : ""; !why.empty()) text += concat("  # ", why);
-    text += '\n';
+    add_line(node, "");
+    for (const graph_node& inner : g.nodes_inside(id)) add_line(inner, "  | ");
   }
   if (open_region != no_id) text += "}\n";
   for (const value_id id : g.outputs()) text += concat("output ", detail::value_label(g, id), '\n');

@@ -31,6 +31,12 @@ enum class precision_reason : std::uint8_t {
   fewer_casts,
   not_float32,
   unknown_type,
+  range_overflows,
+  phase,
+  square,
+  quantized,
+  in_kept_node,
+  mixed_calls,
 };
 
 /// Why a partition put a node in a region, or left it out. The list may grow at its end.
@@ -70,6 +76,12 @@ constexpr std::string_view describe(precision_reason reason) {
     case fewer_casts: return "would cost casts or accuracy if lowered";
     case not_float32: return "does not compute in float32";
     case unknown_type: return "has inputs or outputs of unknown type";
+    case range_overflows: return "reads or writes a value whose range is too large for the low type";
+    case phase: return "computes a phase for Sin, Cos or Tan";
+    case square: return "computes a square";
+    case quantized: return "is part of a quantized operation";
+    case in_kept_node: return "lies inside a node that is treated as a whole";
+    case mixed_calls: return "lies in a function whose calls differ in their types or their arguments";
   }
   return "has not been through the precision rewrite";
 }

@@ -16,6 +16,10 @@ inline std::uint32_t checked_id(std::size_t size) {
   return static_cast<std::uint32_t>(size);
 }
 
+/// A scope is the main graph, a control-flow body or a function.
+using scope_id = std::uint32_t;
+inline constexpr scope_id main_scope = 0;
+
 struct name_ref {
   std::uint32_t offset = 0;
   std::uint32_t size = 0;
@@ -26,7 +30,9 @@ struct value_record {
   value_type type = value_type::unknown;
   bool is_input = false;
   bool is_output = false;
-  bool is_sparse = false;  // the data holds only the elements that are not zero
+  bool is_sparse = false;    // the data holds only the elements that are not zero
+  bool leaves_body = false;  // it is an output of a body or a function
+  scope_id scope = main_scope;
   node_id producer = no_id;
   std::uint32_t data = no_id;
 };
@@ -36,16 +42,18 @@ struct node_record {
   name_ref name{};
   node_id origin = no_id;
   std::uint32_t region = no_id;
+  scope_id scope = main_scope;
+  bool holds_bodies = false;  // or calls a function
   bool amp_disabled = false;
   bool dynamic_shape = false;
   bool opaque = false;  // nothing is known of its shapes
-  // How the numbers in its attributes, its bodies or the function that it calls fit in each low type.
+  // How the numbers in its attributes fit in each low type.
   constant_fit float16_fit = constant_fit::fits;
   constant_fit bfloat16_fit = constant_fit::fits;
   precision_reason why_type = precision_reason::none;
   region_reason why_region = region_reason::none;
   value_id cause = no_id;
-  // Inputs, captures and outputs lie in this order in graph_store::ports.
+  // Inputs, captures and outputs lie in this order in node_list::ports.
   std::uint32_t first_input = 0;
   std::uint32_t first_capture = 0;
   std::uint32_t first_output = 0;
@@ -55,6 +63,61 @@ struct node_record {
 struct op_record {
   std::string name;
   const op_spec* spec;
+};
+
+/// Nodes and the values at their ports.
+struct node_list {
+  std::vector<node_record> nodes;
+  std::vector<value_id> ports;
+
+  using id_span = std::span<const value_id>;
+
+  [[nodiscard]] node_id size() const { return static_cast<node_id>(nodes.size()); }
+  [[nodiscard]] id_span inputs_of(const node_record& n) const { return between(n.first_input, n.first_capture); }
+  [[nodiscard]] id_span captures_of(const node_record& n) const { return between(n.first_capture, n.first_output); }
+  [[nodiscard]] id_span reads_of(const node_record& n) const { return between(n.first_input, n.first_output); }
+  [[nodiscard]] id_span outputs_of(const node_record& n) const { return between(n.first_output, n.end); }
+
+  node_id push(node_record node, id_span reads, id_span captures, id_span writes) {
+    const node_id id = checked_id(nodes.size());
+    node.end = checked_id(ports.size() + reads.size() + captures.size() + writes.size());
+    const auto copy = [&](id_span ids) {
+      const auto first = static_cast<std::uint32_t>(ports.size());
+      for (const value_id value : ids) ports.push_back(value);
+      return first;
+    };
+    node.first_input = copy(reads);
+    node.first_capture = copy(captures);
+    node.first_output = copy(writes);
+    nodes.push_back(node);
+    return id;
+  }
+
+ private:
+  [[nodiscard]] id_span between(std::uint32_t first, std::uint32_t end) const {
+    return {ports.data() + first, end - first};
+  }
+};
+
+/// The nodes of all bodies and functions.
+struct inner_node_list : node_list {
+  /// The first and the end of those inside each node of the main graph, by that node's origin.
+  std::map<node_id, std::pair<node_id, node_id>> places;
+};
+
+/// A value that becomes another at the border of a scope: an argument, a result, or the state of a loop.
+struct value_link {
+  value_id from;
+  value_id to;
+};
+
+/// What no pass changes about bodies and functions.
+struct scope_table {
+  /// For each scope, why it must stay as it is, or `none`.
+  std::vector<precision_reason> obstacles;
+  /// The scopes that a node holds or calls, by its origin.
+  std::map<node_id, std::vector<scope_id>> held_by;
+  std::vector<value_link> links;
 };
 
 /// What a graph was read from. A file format derives from it to keep all that the graph does not show.
@@ -75,6 +138,9 @@ struct graph_tables {
   std::vector<std::string> region_backends;
   std::string names;
   std::shared_ptr<const graph_source> source;
+  // Both are null in a graph without bodies or calls.
+  std::shared_ptr<const scope_table> scopes;
+  std::shared_ptr<const inner_node_list> inner;
   int opset = newest_opset;
   node_id next_origin = 0;
 
@@ -99,9 +165,9 @@ struct graph_tables {
     return op_ids.emplace(ops.back().name, checked_id(ops.size() - 1)).first->second;
   }
 
-  value_id add_value(std::string_view name, value_type type) {
+  value_id add_value(std::string_view name, value_type type, scope_id scope = main_scope) {
     const value_id value = checked_id(values.size());
-    values.push_back({.name = add_name(name), .type = type});
+    values.push_back({.name = add_name(name), .type = type, .scope = scope});
     return value;
   }
 
@@ -141,18 +207,7 @@ struct graph_tables {
 };
 
 /// Nodes lie in an order of execution, and those of a region lie together.
-struct graph_store : graph_tables {
-  std::vector<node_record> nodes;
-  std::vector<value_id> ports;
-
-  using id_span = std::span<const value_id>;
-
-  [[nodiscard]] node_id size() const { return static_cast<node_id>(nodes.size()); }
-  [[nodiscard]] id_span inputs_of(const node_record& n) const { return between(n.first_input, n.first_capture); }
-  [[nodiscard]] id_span captures_of(const node_record& n) const { return between(n.first_capture, n.first_output); }
-  [[nodiscard]] id_span reads_of(const node_record& n) const { return between(n.first_input, n.first_output); }
-  [[nodiscard]] id_span outputs_of(const node_record& n) const { return between(n.first_output, n.end); }
-
+struct graph_store : graph_tables, node_list {
   /// The same values and tables with no nodes, and room for about as many as there are here.
   [[nodiscard]] graph_store without_nodes(std::size_t extra_nodes = 0) const {
     graph_store result;
@@ -163,18 +218,8 @@ struct graph_store : graph_tables {
     return result;
   }
 
-  node_id append(node_record node, id_span reads, id_span captures, id_span writes) {
-    const node_id id = checked_id(nodes.size());
-    node.end = checked_id(ports.size() + reads.size() + captures.size() + writes.size());
-    const auto copy = [&](id_span ids) {
-      const auto first = static_cast<std::uint32_t>(ports.size());
-      for (const value_id value : ids) ports.push_back(value);
-      return first;
-    };
-    node.first_input = copy(reads);
-    node.first_capture = copy(captures);
-    node.first_output = copy(writes);
-    nodes.push_back(node);
+  node_id append(const node_record& node, id_span reads, id_span captures, id_span writes) {
+    const node_id id = push(node, reads, captures, writes);
     for (const value_id value : writes) {
       if (value != no_id) values[value].producer = id;
     }
@@ -196,11 +241,6 @@ struct graph_store : graph_tables {
     for (std::size_t i = 0; const value_id value : outputs_of(node)) {
       if (const char role = op.output(i++); value != no_id) visit(value, role);
     }
-  }
-
- private:
-  [[nodiscard]] id_span between(std::uint32_t first, std::uint32_t end) const {
-    return {ports.data() + first, end - first};
   }
 };
 

@@ -53,7 +53,8 @@ enum class op_list : std::uint8_t {
 
 namespace detail {
 
-/// What a low type makes of a constant's largest finite magnitude.
+/// What a low type makes of a constant's largest finite magnitude. It vanishes if fewer than eight of its bits are
+/// left.
 enum class constant_fit : std::uint8_t { fits, overflows, vanishes };
 
 /// The size of an element in bytes, or 0 for a type whose elements the passes never read.

@@ -8,9 +8,9 @@
 
 namespace halfamp {
 
-/// The main graph of a model, with its weights in memory. The graph and its copies keep all that they do not show,
-/// for `save_onnx`. A node's `origin` is its index in the file, and an operation from outside the default domain is
-/// named "domain::Name".
+/// The main graph of a model, with its bodies, the functions that it calls and its weights in memory.
+/// The graph and its copies keep all that they do not show, for `save_onnx`. A node's `origin` is its index in the
+/// file, and an operation from outside the default domain is named "domain::Name".
 ///
 /// Refuses a file that is cut or is no model, a cycle, a value that is missing or defined twice, a tensor whose data
 /// does not match its shape, and external data that is missing or lies outside the model's folder.

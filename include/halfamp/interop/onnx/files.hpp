@@ -37,6 +37,16 @@ inline fs::path find_data_file(const std::string& location, const fs::path& file
   return real;
 }
 
+/// A clone without Git LFS has a few lines of text in the place of each large file.
+inline bool is_lfs_pointer(const fs::path& file) {
+  constexpr std::string_view start = "version https://git-lfs.";
+  std::string text(start.size(), '\0');
+  std::ifstream(file, std::ios::binary).read(text.data(), static_cast<std::streamsize>(text.size()));
+  return text == start;
+}
+
+inline constexpr std::string_view lfs_advice = "is a Git LFS pointer; fetch the file itself with 'git lfs pull'";
+
 inline void read_external_block(const external_place& place, const fs::path& file, onnx_source& source) {
   const fs::path real = find_data_file(place.location, file, source);
   const auto refuse = [&](const auto&... parts) {
@@ -50,6 +60,7 @@ inline void read_external_block(const external_place& place, const fs::path& fil
   std::error_code failure;
   const std::uintmax_t size = fs::file_size(real, failure);
   if (failure) refuse("cannot be read: ", failure.message());
+  if (!source.data_files.contains(real) && is_lfs_pointer(real)) refuse(lfs_advice);
   const std::uintmax_t offset = number(place.offset, 0), length = number(place.length, size - std::min(offset, size));
   if (offset > size || length > size - offset) {
     refuse("is cut: it has ", size, " bytes, and a tensor takes ", length, " from byte ", offset);
@@ -75,6 +86,7 @@ inline void read_model_file(const fs::path& file, onnx_source& source) {
   google::protobuf::io::IstreamInputStream stream(&in, file_buffer_bytes);
   pb::ModelProto& model = source.model;
   if (!model.ParseFromZeroCopyStream(&stream) || !in.eof() || model.ir_version() <= 0 || !model.has_graph()) {
+    if (is_lfs_pointer(file)) source.refuse("it ", lfs_advice);
     source.refuse("it is cut short, or is not an ONNX model");
   }
   if (model.opset_import().empty()) source.refuse("it names no opset: it is cut short, or older than IR version 3");

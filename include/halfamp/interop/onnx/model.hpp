@@ -10,6 +10,7 @@
 #endif
 #include <onnx/onnx_pb.h>
 
+#include <deque>
 #include <filesystem>
 #include <set>
 #include <unordered_map>
@@ -33,11 +34,37 @@ struct external_block {
   std::size_t size = 0;
 };
 
-struct HALFAMP_DETAIL_VISIBLE onnx_source : graph_source {
-  /// Once it is read, it lacks the main graph's nodes and initializers, and so is cheap to copy.
-  pb::ModelProto model;
+/// What is taken out of a graph, a body or a function as it is read.
+struct onnx_scope {
+  const onnx_scope* outer = nullptr;  // whose values it may read
   pb_list<pb::NodeProto> nodes;
   pb_list<pb::TensorProto> initializers;
+  std::unordered_map<std::string_view, value_id> ids;
+
+  [[nodiscard]] value_id find(std::string_view name) const {
+    const auto found = ids.find(name);
+    return found == ids.end() ? no_id : found->second;
+  }
+
+  [[nodiscard]] value_id find_visible(std::string_view name) const {
+    value_id id = no_id;
+    for (const onnx_scope* scope = this; scope != nullptr && id == no_id; scope = scope->outer) id = scope->find(name);
+    return id;
+  }
+};
+
+/// A function that is called. The graph has its inputs, outputs and declarations.
+struct onnx_function {
+  scope_id scope = no_id;
+  pb::GraphProto graph{};
+};
+
+struct HALFAMP_DETAIL_VISIBLE onnx_source : graph_source {
+  /// Once it is read, it lacks what the scopes have, and so is cheap to copy.
+  pb::ModelProto model;
+  std::deque<onnx_scope> scopes;
+  std::map<int, onnx_function> functions;   // by their index in the model
+  std::vector<const pb::NodeProto*> nodes;  // by their origin
 
   /// The name as it was given, for messages, and the real paths of the model and its data.
   std::string name;
@@ -46,7 +73,6 @@ struct HALFAMP_DETAIL_VISIBLE onnx_source : graph_source {
   std::map<external_place, external_block> blocks;
 
   /// The graph as it was read.
-  std::unordered_map<std::string_view, value_id> ids;
   std::vector<value_type> types;
   std::size_t input_count = 0;
 
@@ -77,6 +103,14 @@ void each_body(const pb::NodeProto& node, const Visit& visit) {
   for (const pb::AttributeProto& attribute : node.attribute()) {
     if (attribute.has_g()) visit(attribute.g());
     for (const pb::GraphProto& body : attribute.graphs()) visit(body);
+  }
+}
+
+template <class Visit>
+void each_body(pb::NodeProto& node, const Visit& visit) {
+  for (pb::AttributeProto& attribute : *node.mutable_attribute()) {
+    if (attribute.has_g()) visit(*attribute.mutable_g());
+    for (pb::GraphProto& body : *attribute.mutable_graphs()) visit(body);
   }
 }
 

@@ -1,4 +1,4 @@
-// What an ONNX node's attributes tell the passes: the types that it gives, and what its bodies read and hold.
+// What an ONNX node's attributes tell the passes: the types that it gives, and what its bodies read.
 #pragma once
 
 #include <halfamp/graph/constants.hpp>
@@ -6,26 +6,30 @@
 
 #include <functional>
 #include <iterator>
+#include <optional>
 #include <unordered_set>
 
 namespace halfamp::detail {
 
-/// The type that a standard operation's attributes give an output, or `unknown`.
-inline value_type type_from_attributes(const pb::NodeProto& node, int output) {
-  const std::string& op = node.op_type();
-  if (op == "If" || op == "Loop" || op == "Scan") {
-    const pb::AttributeProto* body = find_attribute(node, op == "If" ? "then_branch" : "body");
-    const int index = output + (op == "Loop");  // its body's first output is the condition
-    return body != nullptr && index < body->g().output_size() ? declared_type(body->g().output(index))
-                                                              : value_type::unknown;
+/// The attribute that a node in a function takes from the function's call, or null.
+inline const pb::AttributeProto* attribute_from_call(const pb::NodeProto& node) {
+  for (const pb::AttributeProto& attribute : node.attribute()) {
+    if (!attribute.ref_attr_name().empty()) return &attribute;
   }
+  return nullptr;
+}
+
+/// The type that a standard operation's attributes give an output. It is `unknown` if a function's call decides it.
+inline std::optional<value_type> type_from_attributes(const pb::NodeProto& node, int output) {
+  const std::string& op = node.op_type();
   for (const pb::AttributeProto& attribute : node.attribute()) {
     const std::string& name = attribute.name();
     const bool tells = output == 0 ? name == "to" || name == "dtype" || name.starts_with("output_d")
                                    : name == "stash_type" && op == "LayerNormalization";
-    if (tells && op != "SequenceEmpty") return from_onnx(attribute.i());
+    if (!tells || op == "SequenceEmpty") continue;
+    if (attribute.i() != 0 || !attribute.ref_attr_name().empty()) return from_onnx(attribute.i());
   }
-  return value_type::unknown;
+  return std::nullopt;
 }
 
 /// How the numbers among the attributes fit. Old opsets keep there what newer ones read from constants.
@@ -36,17 +40,18 @@ inline constant_fit fit_of_attributes(const pb::NodeProto& node, value_type low)
   for (const pb::AttributeProto& attribute : node.attribute()) {
     if (!attribute.has_f()) continue;
     const float number = attribute.f();
-    const constant_fit fit = fit_of(value_type::float32, {.bytes = std::as_bytes(std::span(&number, 1))}, low);
+    // An epsilon or a slope need not be precise, as long as it does not become zero.
+    const std::uint64_t magnitude = largest_magnitude(value_type::float32, std::as_bytes(std::span(&number, 1)));
+    const constant_fit fit = fit_of_magnitude(magnitude, low, 1);
     const bool is_no_bound = op == "Clip" && (attribute.name() == "min") == (number < 0);
     if (fit == constant_fit::vanishes || (fit == constant_fit::overflows && !is_no_bound)) return fit;
   }
   return constant_fit::fits;
 }
 
-/// Adds to `outer` the names that a body reads but does not define, and to `own` those that it defines. It calls
-/// itself for inner bodies, which protobuf nests no more than about 30 deep.
-inline void find_captures(const pb::GraphProto& body, std::vector<std::string_view>& outer,
-                          std::vector<std::string>& own) {
+/// Adds to `outer` the names that a body reads but does not define. It calls itself for inner bodies, which
+/// protobuf nests no more than about 30 deep.
+inline void find_captures(const pb::GraphProto& body, std::vector<std::string_view>& outer) {
   std::unordered_set<std::string_view> defined{""};
   std::vector<std::string_view> read;
   for (const pb::ValueInfoProto& input : body.input()) defined.insert(input.name());
@@ -55,10 +60,9 @@ inline void find_captures(const pb::GraphProto& body, std::vector<std::string_vi
   for (const pb::NodeProto& node : body.node()) {
     read.insert(read.end(), node.input().begin(), node.input().end());
     defined.insert(node.output().begin(), node.output().end());
-    each_body(node, [&](const pb::GraphProto& inner) { find_captures(inner, read, own); });
+    each_body(node, [&](const pb::GraphProto& inner) { find_captures(inner, read); });
   }
   for (const pb::ValueInfoProto& output : body.output()) read.push_back(output.name());
-  own.insert(own.end(), defined.begin(), defined.end());
   for (const std::string_view name : read) {
     if (!defined.contains(name)) outer.push_back(name);
   }
@@ -112,25 +116,6 @@ inline node_search dynamic_operations(const pb::ModelProto& model) {
   return {model, [known = graph_tables{}](const pb::NodeProto& node) mutable {
             const std::uint32_t op = known.add_op(qualified_name(node.domain(), node.op_type()));
             return known.ops[op].spec->kind == op_kind::dynamic;
-          }};
-}
-
-/// Finds the float32 constants that overflow the low type: in Constant nodes, and among a body's initializers.
-inline node_search overflowing_constants(const std::shared_ptr<const onnx_source>& source, value_type low) {
-  return {source->model, [source, low](const pb::NodeProto& node) {
-            bool found = false;
-            const auto look = [&](const typed_constant& constant) {
-              found = found || (constant.type == value_type::float32 &&
-                                fit_of(constant.type, constant.data, low) == constant_fit::overflows);
-            };
-            const bool is_constant = node.op_type() == "Constant" || node.op_type() == "ConstantOfShape";
-            if (is_constant && is_default_domain(node.domain()) && node.output_size() == 1) {
-              look(constant_of(node, source));
-            }
-            each_body(node, [&](const pb::GraphProto& body) {
-              for (const pb::TensorProto& tensor : body.initializer()) look(constant_of(tensor, tensor.name(), source));
-            });
-            return found;
           }};
 }
 

@@ -1,203 +1,219 @@
-// Building a graph from a parsed ONNX model.
+// Building a graph from a parsed ONNX model, with its bodies and the functions that it calls.
 #pragma once
 
-#include <halfamp/interop/onnx/nodes.hpp>
+#include <halfamp/graph/bodies.hpp>
+#include <halfamp/interop/onnx/newer_fields.hpp>
+#include <halfamp/interop/onnx/scope_reader.hpp>
 
 namespace halfamp::detail {
 
+/// It calls itself for bodies and functions, to a depth of `deepest_call` and the 30 or so bodies that protobuf nests.
 class onnx_reader {
  public:
   explicit onnx_reader(std::shared_ptr<onnx_source> source)
-      : source_(std::move(source)),
-        main_(*source_->model.mutable_graph()),
-        dynamic_(dynamic_operations(source_->model)),
-        float16_overflows_(overflowing_constants(source_, value_type::float16)),
-        bfloat16_overflows_(overflowing_constants(source_, value_type::bfloat16)) {
-    source_->nodes.Swap(main_.mutable_node());
-    source_->initializers.Swap(main_.mutable_initializer());
+      : source_(std::move(source)), dynamic_(dynamic_operations(source_->model)) {
+    for (int index = 0; const pb::FunctionProto& function : source_->model.functions()) {
+      functions_[key_of(function)].index = index++;
+    }
   }
 
   graph_store read() && {
-    read_opsets();
-    source_->ids.reserve(static_cast<std::size_t>(source_->nodes.size()));
-    read_constants_and_inputs();
-    const graph_store unsorted = link_nodes();
-    read_declared_types();
-    for (const node_id id : execution_order(unsorted)) add_node(unsorted, id);
-    for (const pb::ValueInfoProto& output : main_.output()) {
-      g_.mark_output(find(output.name(), [] { return std::string("the graph has the output"); }));
+    g_.opset = standard_opset(source_->model.opset_import());
+    for (const pb::OperatorSetIdProto& opset : source_->model.opset_import()) domains_.insert(domain_of(opset));
+    const scope_reader main = open(*source_->model.mutable_graph(), nullptr);
+    g_.inputs = main.inputs();
+    add_nodes(main);
+    for (const value_id output : main.outputs()) g_.mark_output(output);
+    for (const auto& [key, function] : functions_) {
+      if (function.scope != no_id && !function.calls_agree) {
+        scopes_.obstacles[function.scope] = precision_reason::mixed_calls;
+      }
     }
     for (const value_record& value : g_.values) source_->types.push_back(value.type);
     source_->input_count = g_.inputs.size();
-    g_.next_origin = g_.size();
+    g_.next_origin = main.unsorted().size();
     g_.source = source_;
-    return std::move(g_);
+    if (!scopes_.held_by.empty()) g_.scopes = std::make_shared<const scope_table>(std::move(scopes_));
+    return folded(std::move(g_));
   }
 
  private:
-  [[nodiscard]] const pb::NodeProto& proto(node_id id) const { return source_->nodes[static_cast<int>(id)]; }
+  using id_span = std::span<const value_id>;
 
-  [[nodiscard]] std::string label(node_id id) const {
-    const pb::NodeProto& node = proto(id);
-    return node.name().empty() ? concat("the ", node.op_type(), " that is node ", id)
-                               : concat("the ", node.op_type(), " '", node.name(), "'");
+  static constexpr int deepest_call = 100;
+
+  /// A function is read once, at its first call, which gives its inputs their types.
+  struct local_function {
+    int index = 0;
+    scope_id scope = no_id;
+    bool is_open = false;
+    bool calls_agree = true;
+    std::vector<value_id> inputs{}, outputs{};
+  };
+
+  template <class Message>
+  static std::string_view domain_of(const Message& message) {
+    return is_default_domain(message.domain()) ? std::string_view() : message.domain();
   }
 
-  /// `name` must lie in the source, which keeps a view of it.
-  value_id define(const std::string& name, value_type type) {
-    const value_id id = g_.add_value(name, type);
-    if (!source_->ids.emplace(name, id).second) source_->refuse("the value '", name, "' is defined twice");
-    return id;
+  static int standard_opset(const pb_list<pb::OperatorSetIdProto>& opsets) {
+    std::int64_t version = 0;
+    for (const pb::OperatorSetIdProto& opset : opsets) version = domain_of(opset).empty() ? opset.version() : version;
+    return static_cast<int>(std::clamp<std::int64_t>(version, 0, newest_opset));
   }
 
-  template <class Reader>
-  value_id find(std::string_view name, const Reader& reader) const {
-    const auto found = source_->ids.find(name);
-    if (found == source_->ids.end()) source_->refuse(reader(), " '", name, "', which is missing: nothing defines it");
-    return found->second;
+  scope_reader open(pb::GraphProto& graph, const scope_reader* outer) {
+    scopes_.obstacles.push_back(precision_reason::none);
+    return {g_, source_, graph, outer};
   }
 
-  void set_constant(value_id id, typed_constant constant) {
-    g_.values[id].type = constant.type;
-    g_.values[id].is_sparse = constant.is_sparse;
-    g_.set_data(id, std::move(constant.data));
+  void add_nodes(const scope_reader& scope) {
+    ++depth_;
+    for (const node_id id : scope.execution_order()) add_node(scope, id);
+    --depth_;
   }
 
-  void read_opsets() {
-    g_.opset = 0;
-    for (const pb::OperatorSetIdProto& opset : source_->model.opset_import()) {
-      const bool standard = is_default_domain(opset.domain());
-      domains_.insert(standard ? std::string_view() : opset.domain());
-      if (standard) g_.opset = static_cast<int>(std::clamp<std::int64_t>(opset.version(), 0, newest_opset));
+  /// Adds the nodes of a body or a function, and returns its outputs.
+  std::vector<value_id> add_inner_nodes(const scope_reader& scope) {
+    add_nodes(scope);
+    std::vector<value_id> outputs = scope.outputs();
+    for (const value_id output : outputs) g_.values[output].leaves_body = true;
+    return outputs;
+  }
+
+  /// Links each value, but the first `skipped`, to its like among the targets. With `types_pass`, a target of unknown
+  /// type gets that of its source.
+  void link(id_span sources, id_span targets, bool types_pass, std::size_t skipped = 0) {
+    for (std::size_t i = 0; i + skipped < sources.size() && i < targets.size(); ++i) {
+      const value_id from = sources[i + skipped], to = targets[i];
+      if (from == no_id || to == no_id) continue;
+      scopes_.links.push_back({from, to});
+      if (types_pass && g_.type(to) == value_type::unknown) g_.values[to].type = g_.type(from);
     }
   }
 
-  void read_constants_and_inputs() {
-    for (const pb::TensorProto& tensor : source_->initializers) {
-      set_constant(define(tensor.name(), {}), constant_of(tensor, tensor.name(), source_));
-    }
-    for (const pb::SparseTensorProto& sparse : main_.sparse_initializer()) {
-      set_constant(define(sparse.values().name(), {}), constant_of(sparse, sparse.values().name(), source_));
-    }
-    for (const pb::ValueInfoProto& input : main_.input()) {
-      const auto known = source_->ids.find(input.name());
-      if (known == source_->ids.end() || g_.values[known->second].is_input) {
-        g_.mark_input(define(input.name(), declared_type(input)));
-      } else if (!source_->lists_constants_as_inputs()) {
-        g_.mark_input(known->second);
-      }
-    }
-  }
-
-  /// Defines the values that nodes write, and returns the nodes in the file's order, with only their ports.
-  graph_store link_nodes() {
-    auto next_output = static_cast<value_id>(g_.values.size());
-    for (const pb::NodeProto& node : source_->nodes) {
-      for (const std::string& name : node.output()) {
-        if (!name.empty()) define(name, value_type::unknown);
-      }
-    }
-    graph_store unsorted;
-    unsorted.values.resize(g_.values.size());
-    std::vector<value_id> inputs, captures, outputs;
-    std::vector<std::string_view> captured;
-    for (const pb::NodeProto& node : source_->nodes) {
-      const auto reader = [&] { return label(unsorted.size()) + " reads"; };
-      inputs.clear();
-      captures.clear();
-      outputs.clear();
-      captured.clear();
-      for (const std::string& name : node.input()) inputs.push_back(name.empty() ? no_id : find(name, reader));
-      for (const std::string& name : node.output()) outputs.push_back(name.empty() ? no_id : next_output++);
-      each_body(node, [&](const pb::GraphProto& body) { find_captures(body, captured, source_->hidden_names); });
-      for (const std::string_view name : captured) captures.push_back(find(name, reader));
-      std::ranges::sort(captures);
-      captures.erase(std::unique(captures.begin(), captures.end()), captures.end());
-      unsorted.append({}, inputs, captures, outputs);
-    }
-    return unsorted;
-  }
-
-  void read_declared_types() {
-    for (const auto* list : {&main_.output(), &main_.value_info()}) {
-      for (const pb::ValueInfoProto& info : *list) {
-        const auto known = source_->ids.find(info.name());
-        if (known == source_->ids.end()) {
-          source_->hidden_names.push_back(info.name());
-        } else if (g_.type(known->second) == value_type::unknown) {
-          g_.values[known->second].type = declared_type(info);
-        }
-      }
+  void add_body(const scope_reader& outer, const pb::NodeProto& node, node_record& record, pb::GraphProto& graph) {
+    const scope_reader body = open(graph, &outer);
+    record.holds_bodies = true;
+    scopes_.held_by[record.origin].push_back(body.id());
+    const std::string op = g_.ops[record.op].name;
+    const bool is_loop = op == "Loop", is_scan = op == "Scan", is_known = is_loop || is_scan || op == "If";
+    if (g_.spec(record).kind == op_kind::foreign) scopes_.obstacles[body.id()] = precision_reason::in_kept_node;
+    const id_span inputs = outer.unsorted().inputs_of(record), entries = body.inputs();
+    link(inputs, entries, is_known, is_scan && g_.opset < 9 ? 1 : 0);  // which starts with the sequences' lengths
+    const std::vector<value_id> results = add_inner_nodes(body);
+    link(results, outer.unsorted().outputs_of(record), is_known, is_loop ? 1 : 0);  // which starts with the condition
+    if (is_loop && !entries.empty()) link(results, entries.subspan(1), false);
+    if (const pb::AttributeProto* scanned = find_attribute(node, "num_scan_inputs"); is_scan && scanned != nullptr) {
+      link(results, entries.first(entries.size() - std::min(entries.size(), static_cast<std::size_t>(scanned->i()))),
+           false);
     }
   }
 
-  /// The file's order, except that a node comes after those that it reads from: a depth-first search, on a stack.
-  [[nodiscard]] std::vector<node_id> execution_order(const graph_store& unsorted) const {
-    enum class state : std::uint8_t { unseen, open, placed };
-    std::vector<state> states(unsorted.size(), state::unseen);
-    std::vector<std::pair<node_id, std::size_t>> path;  // each with the number of its reads that are seen to
-    std::vector<node_id> order;
-    const auto visit = [&](node_id id) {
-      if (id == no_id || states[id] == state::placed) return;
-      if (states[id] == state::open) source_->refuse("the graph has a cycle, through ", label(id));
-      states[id] = state::open;
-      path.emplace_back(id, 0);
-    };
-    for (node_id start = 0; start < unsorted.size(); ++start) {
-      for (visit(start); !path.empty();) {
-        const node_id id = path.back().first;
-        const auto reads = unsorted.reads_of(unsorted.nodes[id]);
-        if (const std::size_t next = path.back().second++; next < reads.size()) {
-          if (reads[next] != no_id) visit(unsorted.values[reads[next]].producer);
-        } else {
-          states[id] = state::placed;
-          order.push_back(id);
-          path.pop_back();
-        }
-      }
+  void add_function(local_function& function, id_span arguments) {
+    pb::FunctionProto& proto = *source_->model.mutable_functions(function.index);
+    function.scope = checked_id(source_->scopes.size());
+    onnx_function& kept = source_->functions[function.index] = {function.scope, graph_of(proto)};
+    const scope_reader body = open(kept.graph, nullptr);
+    // The passes know the operations as the model's opset has them.
+    if (standard_opset(proto.opset_import()) != g_.opset) scopes_.obstacles[body.id()] = precision_reason::unsupported;
+    function.inputs = body.inputs();
+    for (std::size_t i = 0; i < std::min(arguments.size(), function.inputs.size()); ++i) {
+      if (g_.type(arguments[i]) != value_type::unknown) g_.values[function.inputs[i]].type = g_.type(arguments[i]);
     }
-    return order;
+    function.is_open = true;
+    function.outputs = add_inner_nodes(body);
+    function.is_open = false;
   }
 
-  void add_node(const graph_store& unsorted, node_id origin) {
-    const pb::NodeProto& node = proto(origin);
-    if (!domains_.contains(is_default_domain(node.domain()) ? std::string_view() : node.domain())) {
-      source_->refuse(label(origin), " is from the domain '", node.domain(), "', for which the model names no opset");
+  /// Takes the nodes and the declarations out of a function.
+  static pb::GraphProto graph_of(pb::FunctionProto& function) {
+    pb::GraphProto graph;
+    graph.mutable_node()->Swap(function.mutable_node());
+    take_declarations(function, *graph.mutable_value_info());
+    for (const std::string& name : function.input()) graph.add_input()->set_name(name);
+    for (const std::string& name : function.output()) graph.add_output()->set_name(name);
+    return graph;
+  }
+
+  void add_call(local_function& function, node_record& record, id_span arguments, id_span outputs) {
+    if (function.is_open || (function.scope == no_id && depth_ >= deepest_call)) {
+      // What it gives is not known, and may be a mask.
+      function.calls_agree = false;
+      record.float16_fit = record.bfloat16_fit = constant_fit::overflows;
+      return;
     }
-    const std::string op = qualified_name(node.domain(), node.op_type());
-    node_record record{.op = g_.add_op(op), .name = g_.add_name(node.name()), .origin = origin};
-    const node_record& ports = unsorted.nodes[origin];
-    const auto inputs = unsorted.inputs_of(ports), outputs = unsorted.outputs_of(ports);
+    if (function.scope == no_id) add_function(function, arguments);
+    record.holds_bodies = true;
+    scopes_.held_by[record.origin].push_back(function.scope);
+    // An argument that is left out cannot be cast.
+    const bool agrees = std::ranges::equal(arguments, function.inputs, [&](value_id argument, value_id input) {
+      return argument != no_id && g_.type(argument) == g_.type(input);
+    });
+    function.calls_agree = function.calls_agree && agrees;
+    link(arguments, function.inputs, false);
+    link(function.outputs, outputs, agrees);
+  }
+
+  void read_constant(const scope_reader& scope, node_id id, node_record& record) {
+    const id_span outputs = scope.unsorted().outputs_of(record);
+    if (outputs.size() != 1 || outputs[0] == no_id) source_->refuse(scope.label(id), " must have one output");
+    const pb::AttributeProto* given = attribute_from_call(scope.proto(id));
+    if (given == nullptr) {
+      scope.set_constant(outputs[0], constant_of(scope.proto(id), source_));
+    } else if (given->name().starts_with("value_int")) {
+      g_.values[outputs[0]].type = value_type::int64;
+    } else {  // each call has its own value, which may be a mask
+      record.float16_fit = record.bfloat16_fit = constant_fit::overflows;
+    }
+  }
+
+  void infer_types(const pb::NodeProto& node, const op_spec& spec, id_span inputs, id_span outputs) {
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i] == no_id || g_.type(outputs[i]) != value_type::unknown) continue;
+      const std::optional<value_type> given = type_from_attributes(node, static_cast<int>(i));
+      g_.values[outputs[i]].type = given ? *given : g_.infer_type(spec, inputs, i);
+    }
+  }
+
+  void add_node(const scope_reader& scope, node_id id) {
+    pb::NodeProto& node = scope.proto(id);
+    if (scope.id() == main_scope && !domains_.contains(domain_of(node))) {
+      source_->refuse(scope.label(id), " is from the domain '", node.domain(), "', for which the model names no opset");
+    }
+    node_record record = scope.unsorted().nodes[id];
+    record.op = g_.add_op(qualified_name(node.domain(), node.op_type()));
+    record.name = g_.add_name(node.name());
+    const id_span inputs = scope.unsorted().inputs_of(record), outputs = scope.unsorted().outputs_of(record);
     const op_spec& spec = g_.spec(record);
-    if (spec.kind == op_kind::foreign) {
-      record.opaque = true;
-      record.dynamic_shape = dynamic_.finds_in(node);
+    record.opaque = spec.kind == op_kind::foreign;
+    record.dynamic_shape = record.opaque && scope.id() == main_scope && dynamic_.finds_in(node);
+    each_body(node, [&](pb::GraphProto& body) { add_body(scope, node, record, body); });
+    if (record.opaque) {
+      if (const auto called = functions_.find(key_of(node)); called != functions_.end()) {
+        add_call(called->second, record, inputs, outputs);
+      }
     } else if (spec.kind == op_kind::constant) {
-      if (outputs.size() != 1 || outputs[0] == no_id) source_->refuse(label(origin), " must have one output");
-      set_constant(outputs[0], constant_of(node, source_));
+      read_constant(scope, id, record);
     } else {
       record.float16_fit = fit_of_attributes(node, value_type::float16);
       record.bfloat16_fit = fit_of_attributes(node, value_type::bfloat16);
-      for (std::size_t i = 0; i < outputs.size(); ++i) {
-        if (outputs[i] == no_id) continue;
-        value_type& type = g_.values[outputs[i]].type;
-        if (type == value_type::unknown) type = type_from_attributes(node, static_cast<int>(i));
-        if (type == value_type::unknown) type = g_.infer_type(spec, inputs, i);
-      }
+      infer_types(node, spec, inputs, outputs);
     }
-    // A mask that is made inside a branch or a function is as large when it comes out.
-    if (spec.kind == op_kind::foreign || spec.kind == op_kind::dynamic) {
-      if (float16_overflows_.finds_in(node)) record.float16_fit = constant_fit::overflows;
-      if (bfloat16_overflows_.finds_in(node)) record.bfloat16_fit = constant_fit::overflows;
+    std::vector<value_id> given_back;
+    for (const value_id value : scope.unsorted().captures_of(record)) {
+      if (g_.values[value].leaves_body) given_back.push_back(value);
     }
-    g_.append(record, inputs, unsorted.captures_of(ports), outputs);
+    g_.append(record, inputs, given_back, outputs);
   }
 
   std::shared_ptr<onnx_source> source_;
-  pb::GraphProto& main_;
-  node_search dynamic_, float16_overflows_, bfloat16_overflows_;
+  node_search dynamic_;
   graph_store g_;
+  scope_table scopes_;
+  std::map<function_key, local_function> functions_;
   std::unordered_set<std::string_view> domains_;
+  int depth_ = 0;
 };
 
 }  // namespace halfamp::detail

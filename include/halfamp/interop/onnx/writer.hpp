@@ -2,6 +2,7 @@
 #pragma once
 
 #include <halfamp/graph/regions.hpp>
+#include <halfamp/interop/onnx/newer_fields.hpp>
 #include <halfamp/interop/onnx/tensors.hpp>
 
 #include <unordered_set>
@@ -11,7 +12,7 @@ namespace halfamp::detail {
 inline const onnx_source& onnx_source_of(const graph& g) {
   const graph_store& store = access::inside(g);
   const auto* source = static_cast<const onnx_source*>(store.source.get());  // the one format that there is
-  if (source == nullptr || std::cmp_not_equal(store.next_origin, source->nodes.size()) ||
+  if (source == nullptr || std::cmp_not_equal(store.next_origin, source->scopes[main_scope].nodes.size()) ||
       store.inputs.size() != source->input_count ||
       std::cmp_not_equal(store.outputs.size(), source->model.graph().output_size())) {
     fail("this graph has recorded nodes, inputs or outputs, which lack the attributes and shapes that ONNX needs; ",
@@ -32,25 +33,29 @@ void remove_from(pb_list<Message>& list, const Test& is_unwanted) {
 class onnx_writer {
  public:
   onnx_writer(const graph& g, const onnx_source& source)
-      : g_(access::inside(g)),
+      : unfolded_(access::inside(g).inner ? unfolded(access::inside(g)) : graph_store{}),
+        g_(access::inside(g).inner ? unfolded_ : access::inside(g)),
+        folded_(access::inside(g)),
         source_(source),
         regions_(regions_of(g)),
         model_(source.model),
         main_(*model_.mutable_graph()),
+        parts_(source.scopes.size()),
         written_(g_.values.size()),
         exported_(g_.values.size()) {}
 
   pb::ModelProto write() && {
-    for (value_id id = 0; const pb::TensorProto& tensor : source_.initializers) write_initializer(id++, tensor);
+    for (scope_id scope = 0; scope < parts_.size(); ++scope) {
+      for (const pb::TensorProto& tensor : source_.scopes[scope].initializers) write_initializer(scope, tensor);
+    }
     if (!regions_.empty()) note_taken_names();
     functions_.resize(regions_.size());
-    for (node_id id = 0; id < g_.size(); ++id) {
-      const std::uint32_t region = g_.nodes[id].region;
-      if (region != no_id && functions_[region] == nullptr) functions_[region] = &write_call(regions_[region]);
-      write_node(g_.nodes[id], region == no_id ? *main_.add_node() : *functions_[region]->add_node());
+    for (const node_record& record : g_.nodes) {
+      pb::NodeProto node = written_node(record);
+      *place_for(record).Add() = std::move(node);
     }
-    for (pb::ValueInfoProto& input : *main_.mutable_input()) update_type(input);
-    write_value_info();
+    finish(main_scope, main_);
+    for (const auto& [index, function] : source_.functions) finish(function, *model_.mutable_functions(index));
     if (model_.functions_size() > source_.model.functions_size()) allow_functions();
     return std::move(model_);
   }
@@ -64,9 +69,27 @@ class onnx_writer {
     return id < source_.types.size() && source_.types[id] != g_.type(id);
   }
 
-  [[nodiscard]] value_id find(const std::string& value) const {
-    const auto found = source_.ids.find(value);
-    return found == source_.ids.end() ? no_id : found->second;
+  /// The list that a node belongs in. A region's first node adds its call.
+  pb_list<pb::NodeProto>& place_for(const node_record& record) {
+    if (record.scope != main_scope || record.region == no_id) return *parts_[record.scope].mutable_node();
+    if (functions_[record.region] == nullptr) functions_[record.region] = &write_call(regions_[record.region]);
+    return *functions_[record.region]->mutable_node();
+  }
+
+  /// Gives a graph or a body the nodes and initializers that were written for it.
+  void finish(scope_id scope, pb::GraphProto& graph) {
+    graph.mutable_node()->Swap(parts_[scope].mutable_node());
+    graph.mutable_initializer()->Swap(parts_[scope].mutable_initializer());
+    for (pb::ValueInfoProto& input : *graph.mutable_input())
+      update_type(source_.scopes[scope].find(input.name()), input);
+    write_value_info(scope, graph);
+  }
+
+  void finish(const onnx_function& read, pb::FunctionProto& function) {
+    pb::GraphProto graph = read.graph;
+    finish(read.scope, graph);
+    function.mutable_node()->Swap(graph.mutable_node());
+    for (const pb::ValueInfoProto& info : graph.value_info()) add_declaration(function, info);
   }
 
   void write_elements(value_id id, pb::TensorProto& tensor) const {
@@ -79,22 +102,27 @@ class onnx_writer {
     tensor.mutable_raw_data()->append(reinterpret_cast<const char*>(data.bytes.data()), data.bytes.size());
   }
 
-  void write_initializer(value_id id, const pb::TensorProto& old) {
-    pb::TensorProto& tensor = *main_.add_initializer();
-    if (!is_retyped(id)) return tensor.CopyFrom(old);
-    // All but the elements, which may be most of the model.
-    tensor.set_name(old.name());
-    if (old.has_doc_string()) tensor.set_doc_string(old.doc_string());
-    if (old.has_data_location()) tensor.set_data_location(old.data_location());
-    tensor.mutable_unknown_fields()->MergeFrom(old.unknown_fields());
-    write_elements(id, tensor);
+  void write_initializer(scope_id scope, const pb::TensorProto& old) {
+    pb::TensorProto& tensor = *parts_[scope].add_initializer() = old;
+    if (const value_id id = source_.scopes[scope].find(old.name()); is_retyped(id)) write_elements(id, tensor);
+  }
+
+  /// A function has no initializers, so inner scopes get a Constant node.
+  pb::TensorProto& add_tensor(value_id id) {
+    pb::GraphProto& part = parts_[g_.values[id].scope];
+    if (g_.values[id].scope == main_scope) return *part.add_initializer();
+    pb::NodeProto& node = *part.add_node();
+    node.set_op_type("Constant");
+    node.add_output(name(id));
+    return *set_attribute(node, "value", pb::AttributeProto::TENSOR).mutable_t();
   }
 
   /// The low copy of a constant that has readers of both types.
   void write_new_constant(value_id id) {
-    pb::TensorProto& tensor = *main_.add_initializer();
+    pb::TensorProto& tensor = add_tensor(id);
     tensor.set_name(name(id));
     write_elements(id, tensor);
+    if (g_.values[id].scope != main_scope) return;
     if (!source_.blocks.empty() && tensor.raw_data().size() >= 1024)
       tensor.set_data_location(pb::TensorProto::EXTERNAL);
     if (!source_.lists_constants_as_inputs()) return;
@@ -116,12 +144,13 @@ class onnx_writer {
     return attribute;
   }
 
-  void write_node(const node_record& record, pb::NodeProto& node) {
+  pb::NodeProto written_node(const node_record& record) {
+    pb::NodeProto node;
     if (record.origin == no_id) {
       node.set_op_type(g_.ops[record.op].name);
       node.set_name(std::string(g_.text(record.name)));
     } else {
-      node = source_.nodes[static_cast<int>(record.origin)];
+      node = *source_.nodes[record.origin];
       node.clear_input();
       node.clear_output();
     }
@@ -141,6 +170,9 @@ class onnx_writer {
         write_elements(id, *set_attribute(node, "value", pb::AttributeProto::TENSOR).mutable_t());
       }
     }
+    std::size_t bodies = 0;
+    each_body(node, [&](pb::GraphProto& body) { finish(g_.scopes->held_by.at(record.origin)[bodies++], body); });
+    return node;
   }
 
   void note_taken_names() {
@@ -163,7 +195,7 @@ class onnx_writer {
     }
     // A region that nothing reads still needs an output.
     for (node_id id = region.end_node; region.outputs.empty() && id-- > region.first_node;) {
-      for (const value_id value : g_.outputs_of(g_.nodes[id])) {
+      for (const value_id value : folded_.outputs_of(folded_.nodes[id])) {
         if (value != no_id) region.outputs.push_back(value);
       }
     }
@@ -172,7 +204,7 @@ class onnx_writer {
       function.add_output(name(id));
       exported_[id] = true;
     }
-    pb::NodeProto& call = *main_.add_node();
+    pb::NodeProto& call = *parts_[main_scope].add_node();
     call.set_name(function.name());
     call.set_op_type(function.name());
     call.set_domain(region_domain);
@@ -181,27 +213,22 @@ class onnx_writer {
     return function;
   }
 
-  void update_type(pb::ValueInfoProto& info) const {
-    const value_id id = find(info.name());
+  void update_type(value_id id, pb::ValueInfoProto& info) const {
     if (is_retyped(id)) info.mutable_type()->mutable_tensor_type()->set_elem_type(to_onnx(g_.type(id)));
   }
 
   /// A declaration follows its value: to a new type, into a function, or away.
-  void write_value_info() {
-    // A function has declarations from IR version 10 on, in a field that older libraries do not know by name.
-    constexpr int function_value_info = 12;
-    remove_from(*main_.mutable_value_info(), [&](pb::ValueInfoProto& info) {
-      const value_id id = find(info.name());
+  void write_value_info(scope_id scope, pb::GraphProto& graph) {
+    remove_from(*graph.mutable_value_info(), [&](pb::ValueInfoProto& info) {
+      // A body may declare a value of an outer scope.
+      const value_id id = source_.scopes[scope].find_visible(info.name());
       if (id == no_id) return false;
-      update_type(info);
+      update_type(id, info);
       const value_record& value = g_.values[id];
       if (value.producer == no_id) return !value.is_input && value.data == no_id;
       const std::uint32_t region = g_.nodes[value.producer].region;
-      if (region == no_id || exported_[id]) return false;
-      if (model_.ir_version() >= 10) {
-        *functions_[region]->mutable_unknown_fields()->AddLengthDelimited(function_value_info) =
-            info.SerializeAsString();
-      }
+      if (region == no_id || exported_[id] || value.scope != main_scope) return false;
+      if (model_.ir_version() >= 10) add_declaration(*functions_[region], info);
       return true;
     });
   }
@@ -223,11 +250,14 @@ class onnx_writer {
     }
   }
 
-  const graph_store& g_;
+  graph_store unfolded_;
+  const graph_store& g_;       // with the inner nodes
+  const graph_store& folded_;  // without them, as the regions count nodes
   const onnx_source& source_;
   std::vector<graph_region> regions_;
   pb::ModelProto model_;
   pb::GraphProto& main_;
+  std::vector<pb::GraphProto> parts_;          // the nodes and initializers so far, by scope
   std::vector<pb::FunctionProto*> functions_;  // by region
   std::vector<bool> written_, exported_;       // by value
   std::unordered_set<std::string_view> taken_names_;

@@ -1,0 +1,201 @@
+"""measure_ranges.py MODEL OUT SAMPLE...: writes the largest finite magnitude of each value over the samples, as JSON.
+
+A sample is an .npz file with an array for each input. The model is given one more output, a vector with an element
+for each value, and onnxruntime runs it. A body or a function hands its own vector to the node that holds it.
+"""
+
+import itertools
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+try:
+    import numpy as np
+    import onnx
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+except ImportError as missing:
+    sys.exit(f"cannot measure ranges: {missing}. Run: python3 -m pip install onnx onnxruntime")
+
+NOT_RUN = -1.0  # the range of a value in a branch that is not taken
+FLOATS = {TensorProto.UNDEFINED, TensorProto.FLOAT}
+# What these give is known in full, or is no tensor of numbers.
+SKIPPED = {
+    "Constant",
+    "Shape",
+    "Size",
+    "Optional",
+    "SplitToSequence",
+    "StringConcat",
+    "StringNormalizer",
+    "StringSplit",
+}
+SKIPPED |= {f"Sequence{name}" for name in ["Construct", "Empty", "Erase", "Insert", "Map"]}
+# These give a sequence if they read one.
+PASSING = {"Identity", "If", "Loop", "OptionalGetElement"}
+
+
+def vector_info(name: str) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None])
+
+
+class Probes:
+    """Adds the nodes that measure a model."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = model
+        self.counter = itertools.count()
+        self.opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+        self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self.function_names: dict[tuple[str, str, str], list[str]] = {}
+        self.nodes: list[onnx.NodeProto] = []
+
+    def fresh(self) -> str:
+        return f"halfamp.range.{next(self.counter)}"
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(op, inputs, [self.fresh()], **attributes))
+        return self.nodes[-1].output[0]
+
+    def constant(self, elements: list[Any], dtype: type = np.float32) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.array(elements, dtype)))
+
+    def not_run(self, names: list[str]) -> str:
+        return self.constant([NOT_RUN] * len(names))
+
+    def largest(self, value: str) -> str:
+        flat = self.add("Reshape", self.add("Cast", value, to=TensorProto.FLOAT), self.constant([-1], np.int64))
+        sizes, zero = self.add("Abs", flat), self.constant([0])
+        if self.opset >= 9:  # which has Where. An infinity, as in a mask, fits in every type.
+            sizes = self.add("Where", self.add("Less", sizes, self.constant([np.inf])), sizes, zero)
+        return self.add("ReduceMax", self.add("Concat", sizes, zero, axis=0))
+
+    def measure(self, scope: Any, values: list[str], types: dict[str, onnx.TypeProto]) -> tuple[list[str], str]:
+        """Adds nodes to a graph or a function. Returns the names of its values, and the vector of their ranges."""
+        outer, self.nodes = self.nodes, []
+        types = types | {info.name: info.type for info in scope.value_info}
+        names, parts, values = [""], [self.constant([0])], list(values)
+
+        def is_float(name: str, by_default: bool) -> bool:
+            kind = types[name].WhichOneof("value") if name in types else None
+            return by_default if kind is None else kind == "tensor_type" and types[name].tensor_type.elem_type in FLOATS
+
+        values = [name for name in values if is_float(name, False)]
+        for node in scope.node:
+            is_plain = node.op_type not in PASSING and node.domain in ("", "ai.onnx")
+            if node.op_type not in SKIPPED:
+                values += [name for name in node.output if name and is_float(name, is_plain)]
+            for inner_names, part in self.measure_inside(node, types):
+                names += inner_names
+                parts.append(part)
+        result = self.add("Concat", *parts, *map(self.largest, values), axis=0)
+        scope.node.extend(self.nodes)
+        self.nodes = outer
+        return names + values, result
+
+    def measure_graph(self, graph: onnx.GraphProto, types: dict[str, onnx.TypeProto]) -> tuple[list[str], str]:
+        types = types | {info.name: info.type for info in [*graph.input, *graph.output]}
+        constants = {tensor.name for tensor in graph.initializer}
+        return self.measure(graph, [info.name for info in graph.input if info.name not in constants], types)
+
+    def extend(self, graph: onnx.GraphProto) -> None:
+        graph.node.extend(self.nodes)
+        self.nodes = []
+
+    def measure_inside(self, node: onnx.NodeProto, types: dict[str, onnx.TypeProto]) -> list[tuple[list[str], str]]:
+        """Gives a node that has bodies, or that calls a function, one more output for each."""
+        bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+        if (key := (node.domain, node.op_type, node.overload)) in self.functions:
+            function = self.functions[key]
+            if key not in self.function_names:
+                self.function_names[key] = []
+                if not any(each.domain == "" for each in function.opset_import):
+                    function.opset_import.add(domain="", version=self.opset)
+                self.function_names[key], vector = self.measure(function, [], {})
+                function.output.insert(0, vector)
+            node.output.insert(0, self.fresh())
+            return [(self.function_names[key], node.output[0])]
+        if node.op_type == "If":
+            measured = [self.measure_graph(body, types) for body in bodies]
+            outer, self.nodes = self.nodes, []
+            for taken, body in enumerate(bodies):
+                for branch, (names, vector) in enumerate(measured):
+                    body.output.append(vector_info(vector if branch == taken else self.not_run(names)))
+                self.extend(body)
+            self.nodes = outer
+            node.output.extend(self.fresh() for _ in bodies)
+            return [(names, vector) for (names, _), vector in zip(measured, node.output[-len(bodies) :], strict=True)]
+        if node.op_type == "Loop" or (node.op_type == "Scan" and self.opset >= 9):
+            # The largest so far becomes the first state. A Loop has a count and a condition before its states.
+            (body,), first, so_far = bodies, 2 if node.op_type == "Loop" else 0, self.fresh()
+            names, vector = self.measure_graph(body, types)
+            node.input.extend([""] * (first - len(node.input)))
+            node.input.insert(first, self.not_run(names))
+            node.output.insert(0, self.fresh())
+            body.node.append(helper.make_node("Max", [so_far, vector], [self.fresh()]))
+            body.input.insert(first, vector_info(so_far))
+            body.output.insert(first // 2, vector_info(body.node[-1].output[0]))
+            return [(names, node.output[0])]
+        return []
+
+
+def probed_session(file: Path) -> tuple[onnxruntime.InferenceSession, list[str], str]:
+    """A session, the names of the model's values, and the output that has their ranges."""
+    model = onnx.shape_inference.infer_shapes(onnx.load(file, load_external_data=False))
+    names, vector = Probes(model).measure_graph(model.graph, {})
+    model.graph.output.append(vector_info(vector))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", 0))
+    options.log_severity_level = 4
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(file.parent.absolute())
+    )
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]), names, vector
+
+
+def read_sample(file: Path, session: onnxruntime.InferenceSession) -> dict[str, np.ndarray]:
+    needed = [info.name for info in session.get_inputs()]
+    known = {*needed, *(info.name for info in session.get_overridable_initializers())}
+    advice = f"write it with numpy.savez, with an array for each input: {', '.join(needed)}"
+    with file.open("rb") as stream:
+        if stream.read(2) != b"PK":
+            raise ValueError(f"it is no .npz file; {advice}")
+    with np.load(file) as arrays:
+        if not set(needed) <= set(arrays) <= known:
+            raise ValueError(f"it has the arrays {', '.join(arrays)}; {advice}")
+        return dict(arrays)
+
+
+def main(model: Path, out: Path, *samples: Path) -> None:
+    step = f"load '{model}'"
+    try:
+        if out.suffix in (".npz", ".onnx"):
+            step = f"write '{out}'"
+            raise ValueError("that looks like an input. The order is: MODEL OUT.json SAMPLE.npz...")
+        session, names, vector = probed_session(model)
+        ranges = dict.fromkeys(filter(None, names), NOT_RUN)
+        for sample in samples:
+            step = f"run the model on '{sample}'"
+            (sizes,) = session.run([vector], read_sample(sample, session))
+            for name, size in zip(names, sizes, strict=True):
+                if name and np.isfinite(size):
+                    ranges[name] = max(ranges[name], float(str(size)))
+        seen = {name: size for name, size in ranges.items() if size != NOT_RUN}
+        step = f"write '{out}'"
+        with tempfile.TemporaryDirectory(dir=out.parent) as folder:
+            staged = Path(folder, out.name)
+            staged.write_text(json.dumps(seen, indent=2) + "\n")
+            staged.replace(out)
+    except Exception as problem:  # onnxruntime's errors share no other base
+        sys.exit(f"cannot {step}: {problem}")
+    print(f"Wrote the ranges of {len(seen)} values to {out}. Use them with: onnx convert --ranges {out}")
+    if unseen := [name for name in ranges if name not in seen]:
+        print(f"Note: {len(unseen)} values, such as '{unseen[0]}', lie in bodies that no sample ran.")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
