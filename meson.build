@@ -21,7 +21,7 @@ onnx_proto_dep = meson.get_compiler('cpp').find_library(
   has_headers: 'onnx/onnx-ml.pb.h',
   required: get_option('onnx'),
 )
-protobuf_dep = dependency('protobuf', required: get_option('onnx'))
+protobuf_dep = dependency('protobuf', required: get_option('onnx'), include_type: 'system')
 if onnx_proto_dep.found() and protobuf_dep.found()
   halfamp_onnx_dep = declare_dependency(dependencies: [halfamp_dep, onnx_proto_dep, protobuf_dep])
   meson.override_dependency('halfamp-onnx', halfamp_onnx_dep)

@@ -85,7 +85,9 @@ def distance(expected: np.ndarray, actual: np.ndarray) -> float:
 
 def real(converters: list[str], folder: Path) -> None:
     target, ranges, missed = folder / "out.onnx", folder / "ranges.json", []
-    ways = {"halfamp, with ranges": ["--ranges", ranges], "halfamp, without": []} if "halfamp" in converters else {}
+    ways = (
+        {"halfamp, with ranges": ["--ranges", str(ranges)], "halfamp, without": []} if "halfamp" in converters else {}
+    )
     title = f"Pretrained models, with ranges from {pretrained.SAMPLES} inputs, judged on others"
     heading(title, "Model", "Converter", "Allow operations lowered", "Finite", "Error", "Size")
     for name in pretrained.MODELS:
@@ -107,10 +109,10 @@ def real(converters: list[str], folder: Path) -> None:
             error = max(map(distance, expected, outputs)) if finite == 1 else np.inf
             size = f"{target.stat().st_size / file.stat().st_size:.0%}"
             row(name, way, f"{lowered} of {total}", f"{finite:.0%}", f"{error:.3%}" if finite == 1 else "", size)
-            if way.endswith("ranges") and (error > 0.005 or lowered < 0.95 * total):
+            if way.endswith("ranges") and (error > TOLERANCE or lowered < 0.95 * total):
                 missed.append(name)
     if missed:
-        sys.exit(f"halfamp is off by more than 0.5%, or lowers less than 95% of the allow operations, in {missed}")
+        sys.exit(f"with ranges, halfamp broke or lowered too little of: {', '.join(missed)}")
 
 
 class Score:

@@ -42,6 +42,17 @@ def vector_info(name: str) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None])
 
 
+def has_sequences(scope: Any) -> bool:
+    """Whether a graph or a function has a value that is no tensor of numbers."""
+    inputs = scope.input if isinstance(scope, onnx.GraphProto) else []
+    bodies = (attribute.g for node in scope.node for attribute in node.attribute if attribute.HasField("g"))
+    return (
+        any(not info.type.HasField("tensor_type") for info in inputs)
+        or any(node.op_type.startswith(("Sequence", "SplitTo", "Optional", "String")) for node in scope.node)
+        or any(map(has_sequences, bodies))
+    )
+
+
 class Probes:
     """Adds the nodes that measure a model."""
 
@@ -50,6 +61,7 @@ class Probes:
         self.counter = itertools.count()
         self.opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self.has_sequences = any(map(has_sequences, [model.graph, *model.functions]))
         self.function_names: dict[tuple[str, str, str], list[str]] = {}
         self.nodes: list[onnx.NodeProto] = []
 
@@ -85,7 +97,9 @@ class Probes:
 
         values = [name for name in values if is_float(name, False)]
         for node in scope.node:
-            is_plain = node.op_type not in PASSING and node.domain in ("", "ai.onnx")
+            is_call = (node.domain, node.op_type, node.overload) in self.functions
+            passes = is_call or node.op_type in PASSING
+            is_plain = not self.has_sequences if passes else node.domain in ("", "ai.onnx")
             if node.op_type not in SKIPPED:
                 values += [name for name in node.output if name and is_float(name, is_plain)]
             for inner_names, part in self.measure_inside(node, types):

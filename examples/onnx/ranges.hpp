@@ -5,6 +5,7 @@
 #include <google/protobuf/util/json_util.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <fstream>
 #include <iterator>
 #include <map>
@@ -19,6 +20,7 @@ inline std::map<std::string, double, std::less<>> read_ranges(const std::string&
     return std::runtime_error("cannot read the ranges in '" + file + "': " + why +
                               "\nThe file must be one JSON object in UTF-8, such as {\"scores\": 812.5, \"y\": 3}.");
   };
+  if (std::filesystem::is_directory(file)) throw refusal("it is a folder");
   std::ifstream in(file, std::ios::binary);
   if (!in) throw refusal(std::generic_category().message(errno));
   std::string text(std::istreambuf_iterator<char>(in), {});

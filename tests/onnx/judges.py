@@ -67,6 +67,7 @@ def evaluate_large(model, feeds):
         return tuple(output.astype(inputs[0].dtype) for output in outputs)
 
     heavy = ["Conv", "Gemm", "MatMul", "MaxPool", "AveragePool", "LRN", "BatchNormalization", "Softmax", "Erf"]
+    heavy.append("LayerNormalization")  # which a runtime rounds once, and the evaluator three times
     return evaluate(model, feeds, [type(op, (OpRun,), {"op_domain": "", "_run": run_node}) for op in heavy])
 
 

@@ -63,6 +63,14 @@ class Ranges(Case):
                 x = np.float32([[4000, 1]])
                 self.assertLess(error(run(model, {"x": x})[0].ravel(), self.mended(model, x)), 1e-6)
 
+    def test_a_small_value_does_not_hide_a_large_one_of_the_same_name(self):
+        header = '<domain: "m", opset_import: ["": 18, "m": 1]>'
+        for inside in ["y = MatMul(x, w)", "h = m.G(x) y = MatMul(h, w)"]:
+            functions = f"{header} G(a) => (b) {{b = Abs(a)}} {header} F(x, w) => (y) {{{inside}}}"
+            text = f"{ROW} {{h = Abs(x) e = Exp(h) y = m.F(e, w)}} {functions}"
+            result = self.mended(parse(text, imports=', "m": 1', w=EYE / 1024), np.float32([[12, 12]]))
+            np.testing.assert_allclose(result, np.exp(12) / 1024, rtol=1e-6)
+
     def test_a_range_is_the_largest_finite_magnitude_over_samples_and_iterations(self):
         loop = "l(int64 i, bool go, float[2] a) => (bool on, float[2] b) {on = Identity(go) b = Div(a, two)}"
         branches = "then_branch = t() => (float[2] u) {u = Abs(x)}, else_branch = e() => (float[2] v) {v = Neg(x)}"

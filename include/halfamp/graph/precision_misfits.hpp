@@ -123,7 +123,9 @@ class misfit_table {
     for (value_id value = 0; value < g_.values.size(); ++value) {
       const auto found = ranges.find(g_.name(value));
       if (found == ranges.end() || found->first.empty()) continue;
-      measured[value] = found->second.is_used = true;
+      found->second.is_used = true;
+      // A function's input is as large as its arguments, whatever else has its name.
+      measured[value] = !g_.values[value].is_input;
       // A constant is known in full, and needs no margin.
       const bool is_fixed = g_.values[value].data != no_id && !g_.values[value].is_input;
       const std::uint64_t largest = to_bits(found->second.magnitude * options.range_margin);
