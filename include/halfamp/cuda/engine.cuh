@@ -60,7 +60,7 @@ class cuda_engine final : public cuda_memory {
     } else {
       for (std::span<const Row> rest = rows; !pass.place.last_launch; pass.place.first_launch = false)
         rest = rest.size() <= rows_of_short_list ? launch_some<rows_of_short_list>(pass, rest)
-                                                 : launch_some<rows_per_launch>(pass, rest);
+                                                 : launch_some<rows_of_long_list<made_by<Make>>>(pass, rest);
     }
   }
 

@@ -72,6 +72,11 @@ struct tile_table {
 /// A longer list takes more launches, and a short one a smaller table.
 inline constexpr int rows_per_launch = 256, rows_of_short_list = 32;
 
+/// A kernel's arguments hold 32,764 bytes, which is a few rows less for a rule with three moments and their scales.
+template <class Functor>
+inline constexpr int rows_of_long_list =
+    32000 / sizeof(tiled_row<Functor>) < rows_per_launch ? int{32000 / sizeof(tiled_row<Functor>)} : rows_per_launch;
+
 /// Sets the row's lead, and returns its number of tiles. Of the leads that put one operand on a sector's border, it
 /// takes the one that aligns the most bytes. Views at one element offset into flat buffers all agree on it.
 template <class Signature, class Row>
