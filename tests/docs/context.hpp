@@ -54,6 +54,10 @@ extern halfamp::adamw<halfamp::cpu_executor> opt;
 void store(std::string_view name, const void* data, std::size_t bytes);
 }  // namespace checkpoints_page
 
+namespace optimizers_page {
+extern halfamp::adamw<halfamp::cpu_executor> opt;
+}  // namespace optimizers_page
+
 namespace trouble_page {
 extern halfamp::tensor_list gradients;
 void optimize(const halfamp::verdict&);
