@@ -1,4 +1,4 @@
-"""run.py BUILD: unscaling, clipping and AdamW on libtorch's tensors, against libtorch's own operations called from C++."""
+"""run.py BUILD: unscaling, clipping and AdamW for libtorch, against its own operations called from C++."""
 
 import json
 import math

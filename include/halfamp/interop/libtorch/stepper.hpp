@@ -69,7 +69,7 @@ class kernel_stepper final : public device_stepper<Options> {
 
   class binding {
    public:
-    binding(const executor_type& exec, const Options& first) : exec_(exec), optimizer_(exec, first), decided_(exec) {}
+    binding(const executor_type& exec, const Options& first) : exec_(exec), optimizer_(exec, first) {}
 
     [[nodiscard]] std::size_t size() const { return entries_.size(); }
 
@@ -120,10 +120,11 @@ class kernel_stepper final : public device_stepper<Options> {
       if (to_bits(factor) == to_bits(1.0)) {
         optimizer_.step();
       } else {
-        engine.once(assign<verdict>{decided_.address, verdict{.factor = factor}});
-        access::inside(decided_.value).origin = {engine.checks.add(this, nullptr),
-                                                 list_reference{access::inside(optimizer_.gradients())}};
-        optimizer_.step(decided_.value);
+        const new_result<verdict> decided{exec_};
+        engine.once(assign<verdict>{decided.address, verdict{.factor = factor}});
+        access::inside(decided.value).origin = {engine.checks.add(this, nullptr),
+                                                list_reference{access::inside(optimizer_.gradients())}};
+        optimizer_.step(decided.value);
       }
       for (entry& each : entries_) each.steps += each.is_active ? 1 : 0;
     }
@@ -172,7 +173,6 @@ class kernel_stepper final : public device_stepper<Options> {
 
     executor_type exec_;
     named_optimizer<executor_type, rule_type, Options> optimizer_;
-    new_result<verdict> decided_;
     /// By the optimizer's indices.
     std::vector<entry> entries_;
     std::unordered_map<const void*, std::size_t> index_by_identity_;
