@@ -38,7 +38,8 @@ struct training {
   }
 };
 
-/// The median seconds of each call, in batches that end with a wait.
+/// The seconds of each call in its best batch, which ends with a wait. A batch is so short that any other process
+/// would decide a median.
 template <class Machine>
 figures time_each(const Machine& machine, const std::map<std::string, std::function<void()>>& calls) {
   constexpr int batch = 6;
@@ -49,7 +50,7 @@ figures time_each(const Machine& machine, const std::map<std::string, std::funct
       for (int i = 0; i < batch; ++i) named.second();
       machine.wait();
     });
-  const std::vector<double> seconds = median_seconds(rivals, 31);
+  const std::vector<double> seconds = seconds_at(0, rivals, 31);
   figures result;
   for (const auto& named : calls) result.emplace(named.first, seconds[result.size()] / batch);
   return result;
