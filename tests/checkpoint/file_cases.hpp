@@ -47,7 +47,7 @@ struct parts {
 /// An optimizer of float tensors with these names and sizes, whose weights are `first`, `first` + 1, ...
 struct named_tensors {
   std::vector<chaser<float>> tensors;
-  halfamp::adamw<executor> optimizer{make_executor()};
+  any_adamw optimizer{make_executor(), {}, halfamp::full_state};
 
   named_tensors(const std::vector<std::string>& names, double first, const halfamp::tensor_shape& shape = {2, 3}) {
     for (const std::string& name : names) {
@@ -83,9 +83,25 @@ TEST_CASE("a checksum is its two sums, however the bytes are cut") {
 TEST_CASE("any name is saved, and finds its own tensor again") {
   const test::folder folder;
   using namespace std::string_literals;
-  const std::vector<std::string> names{"a\"b\\", "two\nlines",   "nul\0"s,   "\xff",      "\xfe",      "\\xff",
-                                       "größe",  "twice",        "twice",    "twice#8",   "",          "10",
-                                       "w",      "__metadata__", "w.master", "w.exp_avg", "w.exp_avg#"};
+  const std::vector<std::string> names{"a\"b\\",
+                                       "two\nlines",
+                                       "nul\0"s,
+                                       "\xff",
+                                       "\xfe",
+                                       "\\xff",
+                                       "größe",
+                                       "twice",
+                                       "twice",
+                                       "twice#8",
+                                       "",
+                                       "10",
+                                       "w",
+                                       "__metadata__",
+                                       "w.master",
+                                       "w.exp_avg",
+                                       "w.exp_avg#",
+                                       "w.remainder",
+                                       "w.exp_avg.scales"};
   test::named_tensors saved{names, 1}, resumed{names, 100};
   saved.optimizer.step();
   halfamp::save_checkpoint(folder.file, saved.optimizer);
@@ -95,8 +111,9 @@ TEST_CASE("any name is saved, and finds its own tensor again") {
 
   const auto shapes = halfamp::checkpoint_shapes(folder.file);
   CHECK_EQ(shapes.size(), 3 * names.size());
-  for (const std::string& name : {"a\"b\\"s, "two\nlines"s, "nul\0.exp_avg"s, "\\xff"s, "\\x5cxff"s, "größe"s,
-                                  "twice#8"s, "10"s, "__metadata__#"s, "w.exp_avg##"s})
+  for (const std::string& name :
+       {"a\"b\\"s, "two\nlines"s, "nul\0.exp_avg"s, "\\xff"s, "\\x5cxff"s, "größe"s, "twice#8"s, "10"s,
+        "__metadata__#"s, "w.exp_avg##"s, "w.remainder#"s, "w.exp_avg.scales#"s})
     CHECK_MESSAGE(shapes.contains(name), name);
 
   test::named_tensors other{{"evil\n\x1b[2J"}, 1};
@@ -190,6 +207,20 @@ TEST_CASE("a file that is no checkpoint is told from the others") {
   CHECK_SAME_STATE(run.state(), before);
 }
 
+TEST_CASE("smaller arrays that do not fit their weights are refused") {
+  const test::folder folder;
+  test::trainer run{{.rows = 5}};
+  const test::parts sample{test::quarter_sample};
+  const auto load_with = [&](const std::string& name, const std::string& old, const std::string& type) {
+    const auto entry = [&](const std::string& as) { return '"' + name + R"(":{"dtype":")" + as; };
+    run.load(test::write(folder.file, sample.with(entry(old), entry(type))));
+  };
+  CHECK_REFUSED("'table.remainder' does not fit", load_with("table.remainder", "I8", "U8"));
+  CHECK_REFUSED("'table.exp_avg' does not fit", load_with("table.exp_avg", "U8", "I8"));
+  CHECK_REFUSED("'table.exp_avg.scales' does not fit", load_with("table.exp_avg.scales", "BF16", "F16"));
+  CHECK_REFUSED("'table' was saved as I16", load_with("table", "BF16", "I16"));
+}
+
 TEST_CASE("a header past a limit is refused as soon as it is") {
   const test::folder folder;
   const auto load = [&](const std::string& contents) {
@@ -228,7 +259,7 @@ TEST_CASE("every cut and a flipped bit in every byte is refused") {
 
 TEST_CASE("a mangled header is refused with no change, or loads into a run that can go on") {
   const test::folder folder;
-  const test::parts sample{test::version_1_sample};
+  const test::parts samples[] = {test::parts{test::version_1_sample}, test::parts{test::quarter_sample}};
   const char* rounds = std::getenv("HALFAMP_FUZZ_ROUNDS");
   std::mt19937 random{12};
   const auto mangle = [&](std::string& text) {
@@ -254,6 +285,7 @@ TEST_CASE("a mangled header is refused with no change, or loads into a run that 
   const auto handler = halfamp::set_warning_handler([](std::string_view) {});
   for (int round = 0; round < (rounds != nullptr ? std::stoi(rounds) : 600); ++round) {
     CAPTURE(round);
+    const test::parts& sample = samples[round / 2 % 2];
     std::string header = sample.header;
     mangle(header);
     // Half of them get past the checksum.

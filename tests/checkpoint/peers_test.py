@@ -32,9 +32,10 @@ def documented(sign: str, **names: Any) -> dict[str, Any]:
     return names
 
 
-def train(until: int, to: str, start: str | None = None) -> float:
+def train(until: int, to: str, start: str | Path | None = None, size: int = 0) -> float:
     """Runs trainer.hpp's model, and returns its last loss."""
-    environment = os.environ | {"UNTIL": str(until), "TO": to} | ({"FROM": start} if start else {})
+    environment = os.environ | {"UNTIL": str(until), "TO": to, "SIZE": str(size)}
+    environment |= {"FROM": str(start)} if start else {}
     command = [PROGRAM, "--test-case=one leg of a run", "--no-skip"]
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode != 0:
@@ -77,6 +78,17 @@ class Safetensors(InFolder):
             sums = {name: checksum(bytes(array["data"])) for name, array in arrays.items()}
             self.assertEqual(json.loads(metadata["halfamp.arrays"]), sums)
             self.assertEqual(metadata["halfamp.checksum"], checksum_of_metadata(metadata))
+
+    def test_smaller_state_is_as_documented(self) -> None:
+        floats = documented("def as_floats")["as_floats"]
+        for name, kinds in ("half", ["I16", "BF16"]), ("quarter", ["I8", "U8"]):
+            sample = HERE / f"sample_v1_{name}.safetensors"
+            arrays = read(sample)[0]
+            self.assertEqual([arrays[f"table.{role}"]["dtype"] for role in ("remainder", "exp_avg")], kinds)
+            train(6, FILE, start=sample)
+            for full, array in read(FILE)[0].items():
+                if array["dtype"] == "F32":
+                    self.assertEqual(floats(arrays, full).tobytes(), array["data"], full)
 
     def test_state_in_a_smaller_type_is_widened(self) -> None:
         train(6, FILE)

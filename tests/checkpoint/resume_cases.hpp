@@ -1,15 +1,18 @@
 // Runs that are saved and resumed, on any executor.
 #pragma once
 
-#include "checkpoint/trainer.hpp"
+#include "checkpoint/size_cases.hpp"
 
-TEST_CASE("a resumed run has the bits of one that never stopped, in any order of add") {
+TEST_CASE("a resumed run has the bits of one that never stopped, in any order of add and size of state") {
   const test::folder folder;
-  for (const int rounding : {0, 1, 2}) {
+  for (const int rounding : {0, 1, 2, 3, 4, 5}) {
     CAPTURE(rounding);
-    halfamp::adamw_options options{.lr = 0.05, .stochastic_rounding = rounding != 0, .keep_master = rounding == 2};
+    const halfamp::state_size size = test::all_sizes[rounding < 3 ? 0 : rounding == 3 ? 1 : 2];
+    halfamp::adamw_options options{.lr = 0.05,
+                                   .stochastic_rounding = rounding == 1 || rounding == 2 || rounding == 5,
+                                   .keep_master = rounding == 2};
     options.seed = rounding != 0 ? 0xfedcba9876543210 : 0;
-    test::trainer straight{{.options = options}};
+    test::trainer straight{{.options = options, .size = size}};
     straight.run_until(6);
     straight.save(folder.file);
     const auto saved = straight.state();
@@ -19,7 +22,7 @@ TEST_CASE("a resumed run has the bits of one that never stopped, in any order of
     options.seed = 0;
     options.lr = 7;
     const std::size_t rows = halfamp::checkpoint_shapes(folder.file).at("table").at(0);
-    test::trainer resumed{{.options = options, .rows = rows, .backwards = true, .start = -3}};
+    test::trainer resumed{{.options = options, .rows = rows, .backwards = true, .start = -3, .size = size}};
     resumed.load(folder.file);
     CHECK_SAME_STATE(resumed.state(), saved);
     resumed.save(folder.file);
@@ -192,12 +195,12 @@ TEST_CASE("arrays of many pieces come back whole, and a bit in the last piece is
   const test::buffer<halfamp::bfloat16> weights{values, 1}, gradients{values};
   const std::string bits = test::bits_at(weights.data(), 2 * values.size());
   {
-    halfamp::adamw saved{exec, {.stochastic_rounding = true}};
+    test::any_adamw saved{exec, {.stochastic_rounding = true}, halfamp::full_state};
     saved.add(weights, gradients, "w");
     halfamp::save_checkpoint(folder.file, saved);
   }
   weights.write(std::vector<halfamp::bfloat16>(values.size()));
-  halfamp::adamw resumed{exec};
+  test::any_adamw resumed{exec, {}, halfamp::full_state};
   resumed.add(weights, gradients, "w");
   halfamp::load_checkpoint(folder.file, resumed);
   CHECK(test::bits_at(weights.data(), bits.size()) == bits);
@@ -244,11 +247,13 @@ TEST_CASE("a file that is cut, flipped or from another model is refused by name,
 }
 
 // For the tests that join two programs: resumes from $FROM if that is set, trains until step $UNTIL and saves to $TO.
+// $SIZE is 1 for half_state and 2 for quarter_state.
 TEST_CASE("one leg of a run" * doctest::skip()) {
   const char *from = std::getenv("FROM"), *seed = std::getenv("SEED");
   test::trainer_setup setup{.rows = from != nullptr ? 5U : 4U};
   setup.options.stochastic_rounding = seed != nullptr;
   setup.options.seed = seed != nullptr ? std::stoull(seed) : 0;
+  if (const char* size = std::getenv("SIZE")) setup.size = test::all_sizes[std::stoi(size)];
   test::trainer run{setup};
   if (from != nullptr) run.load(from);
   run.run_until(std::stoi(std::getenv("UNTIL")));

@@ -13,6 +13,8 @@ namespace test {
 namespace fs = std::filesystem;
 
 inline const fs::path version_1_sample = HALFAMP_TESTS_FOLDER "/checkpoint/sample_v1.safetensors";
+inline const fs::path half_sample = HALFAMP_TESTS_FOLDER "/checkpoint/sample_v1_half.safetensors";
+inline const fs::path quarter_sample = HALFAMP_TESTS_FOLDER "/checkpoint/sample_v1_quarter.safetensors";
 
 /// A new folder, which is removed at the end.
 struct folder {
@@ -50,7 +52,7 @@ inline std::string bits_at(const void* data, std::size_t bytes) {
 template <class Optimizer>
 std::map<std::string, std::string> state_of(const Optimizer& optimizer) {
   std::map<std::string, std::string> state{{"steps", std::to_string(optimizer.steps())}};
-  for (const auto& view : optimizer.state_views()) state[view.name] = bits_at(view.data, view.count * sizeof(float));
+  for (const auto& array : optimizer.state_arrays()) state[array.name] = bits_at(array.data, array.bytes());
   for (std::size_t i = 0; i < optimizer.gradients().size(); ++i)
     state["steps of " + std::string{optimizer.gradients()[i].name}] +=
         std::to_string(optimizer.tensor_steps(i)) + (optimizer.is_active(i) ? " active" : " inactive");
@@ -87,13 +89,17 @@ struct trainer_setup {
   std::size_t rows = 4;
   bool backwards = false;
   double start = 1;
+  halfamp::state_size size = halfamp::full_state;
 };
+
+using any_adamw = halfamp::adamw<executor, halfamp::state_size>;
+inline constexpr halfamp::state_size all_sizes[] = {halfamp::full_state, halfamp::half_state, halfamp::quarter_state};
 
 /// Changes each setting only once, so that a resumed run has it from the checkpoint alone.
 struct trainer {
   executor exec = make_executor();
   halfamp::loss_scaler<executor> scaler{exec, {.initial = 64, .growth_interval = 4}};
-  halfamp::adamw<executor> optimizer;
+  any_adamw optimizer;
   chaser<halfamp::float16> matrix;
   chaser<float> bias;
   chaser<halfamp::bfloat16> table;
@@ -101,7 +107,7 @@ struct trainer {
   double loss = 0;
 
   explicit trainer(const trainer_setup& setup = {})
-      : optimizer(exec, setup.options),
+      : optimizer(exec, setup.options, setup.size),
         matrix(35, setup.start),
         bias(5, setup.start),
         table(3 * setup.rows, setup.start),

@@ -10,38 +10,42 @@ namespace halfamp {
 
 /// Writes the weights, their state, the counts of steps and the groups' options. An old file is replaced only by a
 /// whole new one. Waits for the executor and for the disk. Refused in a capture, and while the weights hold the
-/// average.
-template <executor Executor, update_rule Rule>
-void save_checkpoint(const std::filesystem::path& path, const fused_optimizer<Executor, Rule>& optimizer) {
-  detail::safetensors::save(path, optimizer, {});
+/// average. Every rank of a `sharded_optimizer` calls it, with the same path on a file system that they share.
+template <detail::holds_state Optimizer>
+void save_checkpoint(const std::filesystem::path& path, const Optimizer& optimizer) {
+  detail::safetensors::save(path, holding_of(optimizer, "save_checkpoint"), {});
 }
 
 /// The same, with the scaler's state. Call it after `update()`.
-template <executor Executor, update_rule Rule, class Scale>
-void save_checkpoint(const std::filesystem::path& path, const fused_optimizer<Executor, Rule>& optimizer,
+template <detail::holds_state Optimizer, executor Executor, class Scale>
+void save_checkpoint(const std::filesystem::path& path, const Optimizer& optimizer,
                      const loss_scaler<Executor, Scale>& scaler) {
-  detail::safetensors::save(path, optimizer, {{"scaler", to_text(scaler.state())}});
+  detail::safetensors::save(path, holding_of(optimizer, "save_checkpoint"), [&] { return to_text(scaler.state()); });
 }
 
-/// Brings back all that was saved, the weights included, from any executor. The optimizer must have the same groups,
-/// tensors of the same names, types and sizes in any order, and an average if the saved one had. The whole file is
-/// verified first, so one that is refused changes nothing. Waits.
-template <executor Executor, update_rule Rule>
-void load_checkpoint(const std::filesystem::path& path, fused_optimizer<Executor, Rule>& optimizer) {
-  detail::safetensors::load(detail::safetensors::reader{path}, optimizer, [] {});
+/// Brings back all that was saved, the weights included, from any executor, size of state and number of ranks. The
+/// optimizer must have the same groups, tensors of the same names, types and sizes in any order, and an average if the
+/// saved one had. The whole file is verified first, so one that is refused changes nothing. Waits.
+template <detail::holds_state Optimizer>
+  requires(!std::is_const_v<Optimizer>)
+void load_checkpoint(const std::filesystem::path& path, Optimizer& optimizer) {
+  detail::safetensors::load(
+      path, holding_of(optimizer, "load_checkpoint"), [](const detail::safetensors::reader&) {}, [] {});
 }
 
 /// The same, with the scaler's state. Also refuses a file that has none, and a scale that the scaler's rule forbids.
-template <executor Executor, update_rule Rule, class Scale>
-void load_checkpoint(const std::filesystem::path& path, fused_optimizer<Executor, Rule>& optimizer,
-                     loss_scaler<Executor, Scale>& scaler) {
-  const detail::safetensors::reader from{path};
-  const auto text = from.contents().entries.find("scaler");
-  if (text == from.contents().entries.end()) from.file.refuse("it was saved with no scaler: leave the scaler out");
-  const scale_state<Scale> state = state_from_text<Scale>(text->second);
-  detail::validate(state, scaler.rule());
-  (void)scaler.state();  // refuses what would make `load` throw
-  detail::safetensors::load(from, optimizer, [&] { scaler.load(state); });
+template <detail::holds_state Optimizer, executor Executor, class Scale>
+  requires(!std::is_const_v<Optimizer>)
+void load_checkpoint(const std::filesystem::path& path, Optimizer& optimizer, loss_scaler<Executor, Scale>& scaler) {
+  scale_state<Scale> state;
+  const auto read_scaler = [&](const detail::safetensors::reader& from) {
+    const auto text = from.contents().entries.find("scaler");
+    if (text == from.contents().entries.end()) from.file.refuse("it was saved with no scaler: leave the scaler out");
+    state = state_from_text<Scale>(text->second);
+    detail::validate(state, scaler.rule());
+    (void)scaler.state();  // refuses what would make `load` throw
+  };
+  detail::safetensors::load(path, holding_of(optimizer, "load_checkpoint"), read_scaler, [&] { scaler.load(state); });
 }
 
 /// The sizes of each array in a checkpoint, by its name there, for a trainer whose tensors grow and shrink. Reads only

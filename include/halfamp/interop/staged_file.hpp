@@ -9,6 +9,7 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <optional>
 #include <random>
 #include <span>
 #include <utility>
@@ -36,15 +37,18 @@ struct open_file {
 /// Where the system allows, it has no name until it is finished, so that a process that is killed leaves nothing.
 class staged_file {
  public:
-  explicit staged_file(fs::path target)
-      : target_(std::move(target)),
-        folder_(target_.has_parent_path() ? target_.parent_path() : "."),
-        draft_(folder_ / concat(".halfamp-", std::random_device{}(), ".tmp")) {
+  struct draft_number {
+    std::uint64_t value;
+  };
+
+  /// One that `is_shared` has a name from the start, so that other processes can join in.
+  explicit staged_file(fs::path target, bool is_shared = false)
+      : target_(std::move(target)), number_{std::random_device{}()} {
     struct stat old{};
     const bool exists = ::stat(target_.c_str(), &old) == 0;
     if (!target_.has_filename() || (exists && !S_ISREG(old.st_mode))) refuse("it is a folder or a device; name a file");
 #ifdef O_TMPFILE
-    if (::access("/proc/self/fd", X_OK) == 0)
+    if (!is_shared && ::access("/proc/self/fd", X_OK) == 0)
       file_.descriptor = ::open(folder_.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
 #endif
     if (file_.descriptor < 0) {
@@ -52,7 +56,17 @@ class staged_file {
       require(file_.descriptor >= 0);
       has_name_ = true;
     }
-    if (exists) (void)::fchmod(file_.descriptor, old.st_mode & 07777);
+    if (exists) mode_ = old.st_mode & 07777;
+    if (mode_) (void)::fchmod(file_.descriptor, *mode_ | S_IWUSR);
+  }
+
+  /// Joins in another process's shared file, to write to it and `finish`.
+  staged_file(fs::path target, draft_number number)
+      : target_(std::move(target)),
+        number_(number),
+        file_(::open(draft_.c_str(), O_WRONLY | O_CLOEXEC)),
+        is_guest_(true) {
+    if (file_.descriptor < 0) refuse(last_system_error(), "; give every rank the same folder, on a shared file system");
   }
 
   ~staged_file() {
@@ -60,6 +74,7 @@ class staged_file {
   }
 
   [[nodiscard]] int descriptor() const { return file_.descriptor; }
+  [[nodiscard]] draft_number draft() const { return number_; }
 
   /// A gap before `offset` reads as zeros.
   void write_at(std::uint64_t offset, std::span<const std::byte> bytes) const {
@@ -76,8 +91,9 @@ class staged_file {
 
   /// Waits until the disk has every byte, since a rename may reach it before the data does.
   void finish() {
+    if (mode_) (void)::fchmod(file_.descriptor, *mode_);
     require(::fsync(file_.descriptor) == 0 || errno == EINVAL);
-    if (!has_name_) {
+    if (!has_name_ && !is_guest_) {
       const std::string self = concat("/proc/self/fd/", file_.descriptor);
       require(::linkat(AT_FDCWD, self.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) == 0);
       has_name_ = true;
@@ -103,9 +119,14 @@ class staged_file {
     if (!succeeded) refuse(last_system_error());
   }
 
-  fs::path target_, folder_, draft_;
+  fs::path target_;
+  draft_number number_;
+  fs::path folder_ = target_.has_parent_path() ? target_.parent_path() : ".";
+  fs::path draft_ = folder_ / concat(".halfamp-", number_.value, ".tmp");
   open_file file_;
-  bool has_name_ = false;
+  /// That of the file that it replaces.
+  std::optional<mode_t> mode_;
+  bool has_name_ = false, is_guest_ = false;
 };
 
 }  // namespace halfamp::detail

@@ -1,9 +1,8 @@
 // The header of a safetensors file, with a version and checksums in its metadata. It knows nothing of optimizers.
 #pragma once
 
-#include <halfamp/interop/safetensors/checksum.hpp>
 #include <halfamp/interop/safetensors/json.hpp>
-#include <halfamp/optim/tensor_shape.hpp>
+#include <halfamp/interop/safetensors/stored_array.hpp>
 
 #include <map>
 
@@ -19,21 +18,6 @@ inline constexpr std::size_t length_bytes = 8;
 
 inline constexpr std::string_view format_version = "1";
 inline constexpr std::string_view metadata_key = "__metadata__", key_prefix = "halfamp.";
-
-/// In the order of `dtype`.
-inline constexpr std::array<std::string_view, 6> type_names{"F32", "F64", "F16", "BF16", "F8_E4M3", "F8_E5M2"};
-
-struct stored_array {
-  std::string name;
-  dtype type;
-  std::vector<std::size_t> shape;
-  /// Its place among the data.
-  std::uint64_t begin = 0;
-  std::string checksum_text = checksum{}.text();
-
-  [[nodiscard]] std::size_t count() const { return product_of(shape.data(), shape.data() + shape.size()); }
-  [[nodiscard]] std::uint64_t bytes() const { return count() * size_of(type); }
-};
 
 /// halfamp's entries, without their prefix.
 using metadata = std::map<std::string, std::string, std::less<>>;
@@ -76,7 +60,7 @@ inline std::string encode(const header& contents) {
   whole.add(metadata_key, sealed.object());
   for (const stored_array& array : contents.arrays)
     whole.add(array.name, json_writer{}
-                              .add("dtype", json_string(type_names.at(static_cast<std::size_t>(array.type))))
+                              .add("dtype", json_string(stored_name(array.type)))
                               .add("shape", json_of(array.shape))
                               .add("data_offsets", concat('[', array.begin, ',', array.begin + array.bytes(), ']'))
                               .object());
@@ -109,7 +93,7 @@ inline stored_array decode_array(const source& file, const json& entry) {
   const std::string& type = entry.at("dtype").text();
   const auto* const known = std::find(type_names.begin(), type_names.end(), type);
   if (known == type_names.end()) file.damaged(quote(entry.key), " has the dtype ", quote(type));
-  stored_array array{entry.key, static_cast<dtype>(known - type_names.begin()), {}};
+  stored_array array{entry.key, static_cast<stored_type>(known - type_names.begin()), {}};
   const std::vector<json>&sizes = entry.at("shape").list(), &offsets = entry.at("data_offsets").list();
   for (const json& size : sizes) array.shape.push_back(size.count());
   if (sizes.size() > 12 || array.count() > max_elements || offsets.size() != 2 ||

@@ -1,8 +1,9 @@
 // Resumes an optimizer from a file. All that can be refused, or run out of memory, comes before the first change.
 #pragma once
 
-#include <halfamp/interop/safetensors/match.hpp>
+#include <halfamp/interop/safetensors/convert.hpp>
 #include <halfamp/interop/safetensors/rule_settings.hpp>
+#include <halfamp/optim/team.hpp>
 
 namespace halfamp::detail::safetensors {
 
@@ -28,89 +29,171 @@ inline void require_same_setup(const json& saved, const tensor_names& names, std
                             : "it has an average of the weights: call keep_average first");
 }
 
-/// Where each array goes, in `targets`, which has room. A master copy that the file lacks is made from the weights, one
-/// that the optimizer lacks is left out, and moments that the file lacks are cleared.
-inline void place_arrays(const parameter& tensor, const saved_tensor& saved, memory_space& space,
-                         std::vector<array_to_read>& targets) {
-  if (tensor.weights.count == 0) return;
-  targets.push_back({saved.weights, const_cast<void*>(tensor.weights.data), tensor.weights.type});
-  const auto place = [&](const stored_array* from, std::byte* to) {
-    if (to != nullptr && from != nullptr) targets.push_back({from, to, dtype::float32});
-    if (to != nullptr && from == nullptr) space.zero(to, tensor.weights.count * sizeof(float));
-  };
-  place(saved.master != nullptr ? saved.master : saved.weights, tensor.array(master_slot));
-  for (std::size_t i = 0; i < max_moments; ++i)
-    place(saved.moments[i], tensor.array(first_moment_slot + static_cast<int>(i)));
-  place(saved.average, tensor.array(average_slot));
+/// This rank's part of every array.
+inline std::vector<array_part> shares_in(std::span<const saved_tensor> tensors, const parameter_list& shares) {
+  std::vector<array_part> parts;
+  for (std::size_t i = 0; i < tensors.size(); ++i)
+    for (int slot = weights_slot; slot < state_slots; ++slot)
+      if (const stored_array* array = slot == weights_slot ? tensors[i].weights : tensors[i].arrays[slot])
+        parts.push_back(share_of(*array, shares.all()[i], slot));
+  return parts;
 }
 
-inline void resume_tensors(parameter_list& parameters, std::span<const saved_tensor> tensors, const reader& from,
-                           const staging& through, std::vector<array_to_read>& targets) {
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const parameter& tensor = parameters.all()[i];
-    const saved_tensor& saved = tensors[i];
-    through.space.write(tensor.steps, &saved.steps, sizeof saved.steps);
-    if (tensor.is_active != saved.is_active || tensor.saved_index.value_or(tensor.index) != saved.index)
-      parameters.change(tensor.index, [&](parameter& changed) {
-        changed.is_active = saved.is_active;
-        changed.saved_index = saved.index;
-      });
-    place_arrays(tensor, saved, through.space, targets);
+inline void sort_as_in_file(std::vector<array_part>& parts) {
+  std::sort(parts.begin(), parts.end(), [](const array_part& a, const array_part& b) { return a.array < b.array; });
+}
+
+enum class source_of_array : std::uint8_t { none, copy, conversion, zeros };
+
+/// A master copy that the file lacks is made from the weights, one that the optimizer lacks is left out, and moments
+/// that the file lacks are cleared. Scales go as their codes do.
+inline source_of_array source_of(const parameter& tensor, const saved_tensor& saved, int slot) {
+  using enum source_of_array;
+  if (tensor.array(slot) == nullptr || tensor.weights.count == 0) return none;
+  if (const stored_array* array = saved.arrays[slot])
+    return array->type == stored_as(tensor.format_of(slot)) ? copy : conversion;
+  return slot == master_slot && tensor.has_float_master() ? conversion : zeros;
+}
+
+/// A load in three stages. Only the last changes what the caller can see.
+template <class Executor, class Rule, class Size>
+class loader {
+ public:
+  /// Refuses a file that does not fit, and sums this rank's part of its data.
+  loader(const fs::path& path, const holding<Executor, Rule, Size>& held)
+      : from(path), totals(from.contents().arrays), held_(held), through_(state_.exec) {
+    state_.parameters.require_apart();
+    const tensor_names names{held.whole, std::type_identity<Rule>{}};
+    const json saved = optimizer_in(from);
+    require_same_setup(saved, names, groups_.size(), state_.average.is_kept());
+    read_options(saved);
+    tensors_ = tensor_matcher{from, saved, names, needs_moments_}.match(held.whole);
+    parts_ = shares_in(tensors_, state_.parameters);
+    sort_as_in_file(parts_);
+    from.sum(parts_, through_, totals);
   }
-  std::sort(targets.begin(), targets.end(), [](const auto& a, const auto& b) { return a.array < b.array; });
-  from.read(targets, through);
-}
 
-/// `resume_scaler()` must not throw.
-template <class Executor, class Rule>
-void load(const reader& from, fused_optimizer<Executor, Rule>& optimizer, const std::function<void()>& resume_scaler) {
-  auto& state = access::inside(optimizer);
-  group_table<Rule>& groups = access::edit(optimizer);
+  const reader from;
+  checksum_table totals;
+
+  /// Comes once `totals` holds those of all ranks.
+  void prepare() {
+    from.verify(totals);
+    state_.parameters.prepare_to_change();
+    held_.whole.prepare_to_change();
+    if constexpr (has_optional_moments<Rule>) {
+      const auto needs = [&](const parameter& tensor) {
+        const auto place = static_cast<std::size_t>(&tensor - state_.parameters.all().data());
+        return needs_moments_[tensor.options.group] || tensors_[place].arrays[first_moment_slot] != nullptr;
+      };
+      state_.provide_moments(needs, moment_count<Rule>, [] {});
+    }
+  }
+
+  /// Allocates nothing, unless it fails.
+  void commit() {
+    state_.seed = seed_;
+    for (std::size_t i = 0; i < settings_.size(); ++i)
+      groups_.set(state_.engine(), i, settings_[i].first, settings_[i].second);
+    if (state_.average.is_kept()) state_.set_average_decay(average_decay_);
+    through_.space.write(&state_.memory()->steps, &steps_, sizeof steps_);
+    for (std::size_t i = 0; i < tensors_.size(); ++i) resume_tensor(i);
+    read_arrays();
+    if (!has_all_settings_)
+      warn("a checkpoint was saved with another rule, so the settings that it lacks stay as they were: ",
+           from.file.path);
+  }
+
+ private:
+  void read_options(const json& saved) {
+    steps_ = steps_in(saved);
+    seed_ = saved.at("seed").is_null() ? state_.seed : saved.at("seed").count();
+    average_decay_ = state_.average.is_kept() ? saved.at("average_decay").number() : 0;
+    require_fraction("the saved average's decay", average_decay_);
+    for (const json& group : saved.at("groups").list()) {
+      Rule rule = held_.optimizer.rule(settings_.size());
+      if (!read_settings(group, rule)) has_all_settings_ = false;
+      const optimizer_options rates{group.at("lr").number(), group.at("weight_decay").number()};
+      settings_.emplace_back(rule, groups_.checked(rule, rates)).second.seed = seed_;
+      needs_moments_.push_back(moments_needed_by(rule) != 0);
+    }
+  }
+
+  void resume_tensor(std::size_t place) {
+    const saved_tensor& saved = tensors_[place];
+    through_.space.write(state_.parameters.all()[place].steps, &saved.steps, sizeof saved.steps);
+    for (parameter_list* list : {&state_.parameters, &held_.whole}) {
+      const parameter& tensor = list->all()[place];
+      if (tensor.is_active != saved.is_active || tensor.saved_index.value_or(tensor.index) != saved.index)
+        list->change(tensor.index, [&](parameter& changed) {
+          changed.is_active = saved.is_active;
+          changed.saved_index = saved.index;
+        });
+    }
+  }
+
+  template <class Use>
+  void for_each_array(source_of_array source, const Use& use) const {
+    for (std::size_t i = 0; i < tensors_.size(); ++i)
+      for (int slot = 0; slot < state_slots; ++slot)
+        if (const parameter& tensor = state_.parameters.all()[i]; source_of(tensor, tensors_[i], slot) == source)
+          use(tensor, tensors_[i], slot);
+  }
+
+  /// A conversion comes last, since it also writes weights and scales.
+  void read_arrays() {
+    using enum source_of_array;
+    parts_.clear();
+    for (std::size_t i = 0; i < tensors_.size(); ++i)
+      parts_.push_back(share_of(*tensors_[i].weights, state_.parameters.all()[i], weights_slot));
+    for_each_array(copy, [&](const parameter& tensor, const saved_tensor& saved, int slot) {
+      parts_.push_back(share_of(*saved.arrays[slot], tensor, slot));
+    });
+    sort_as_in_file(parts_);
+    from.read(parts_, through_);
+    for_each_array(zeros, [&](const parameter& tensor, const saved_tensor&, int slot) { state_.clear(tensor, slot); });
+    state_converter<Size> converter{from, through_, seed_, steps_};
+    for_each_array(conversion, [&](const parameter& tensor, const saved_tensor& saved, int slot) {
+      converter.convert(tensor, saved, slot);
+    });
+    from.finish();
+  }
+
+  holding<Executor, Rule, Size> held_;
+  optimizer_state<Executor, Size>& state_ = access::inside(held_.optimizer);
+  group_table<Rule>& groups_ = access::edit(held_.optimizer);
+  staging through_;
+  std::int64_t steps_ = 0;
+  std::uint64_t seed_ = 0;
+  double average_decay_ = 0;
+  std::vector<std::pair<Rule, optimizer_options>> settings_;
+  std::vector<bool> needs_moments_;
+  bool has_all_settings_ = true;
+  std::vector<saved_tensor> tensors_;
+  std::vector<array_part> parts_;
+};
+
+/// `read_scaler(reader)` may refuse the file, and `resume_scaler()` must not throw.
+template <class Executor, class Rule, class Size>
+void load(const fs::path& path, const holding<Executor, Rule, Size>& held,
+          const std::function<void(const reader&)>& read_scaler, const std::function<void()>& resume_scaler) {
+  auto& state = access::inside(held.optimizer);
   const call_scope call{state.engine()};
-  state.require_setting_up("load_checkpoint");
-  state.parameters.require_apart();
-  const tensor_names names{state.parameters, std::type_identity<Rule>{}};
-  const json saved = optimizer_in(from);
-  require_same_setup(saved, names, groups.size(), state.average.is_kept());
-
-  const std::int64_t steps = steps_in(saved);
-  const std::uint64_t seed = saved.at("seed").is_null() ? state.seed : saved.at("seed").count();
-  const double average_decay = state.average.is_kept() ? saved.at("average_decay").number() : 0;
-  require_fraction("the saved average's decay", average_decay);
-  std::vector<std::pair<Rule, optimizer_options>> settings;
-  std::vector<bool> needs_moments;
-  bool has_all_settings = true;
-  for (const json& group : saved.at("groups").list()) {
-    Rule rule = optimizer.rule(settings.size());
-    if (!read_settings(group, rule)) has_all_settings = false;
-    const optimizer_options rates{group.at("lr").number(), group.at("weight_decay").number()};
-    settings.emplace_back(rule, groups.checked(rule, rates)).second.seed = seed;
-    needs_moments.push_back(moments_needed_by(rule) != 0);
-  }
-  const auto tensors = tensor_matcher{from, saved, names, needs_moments}.match(state.parameters);
-  const staging through{state.exec};
-  from.verify(through);
-
-  std::vector<array_to_read> targets;
-  targets.reserve(tensors.size() * (3 + max_moments));
-  state.parameters.prepare_to_change();
-  if constexpr (has_optional_moments<Rule>) {
-    const auto needs = [&](const parameter& tensor) {
-      const auto place = static_cast<std::size_t>(&tensor - state.parameters.all().data());
-      return needs_moments[tensor.options.group] || tensors[place].moments[0] != nullptr;
-    };
-    state.provide_moments(needs, moment_count<Rule>, [] {});
-  }
-
-  state.seed = seed;
-  for (std::size_t i = 0; i < settings.size(); ++i)
-    groups.set(state.engine(), i, settings[i].first, settings[i].second);
-  if (state.average.is_kept()) state.set_average_decay(average_decay);
-  through.space.write(&state.memory()->steps, &steps, sizeof steps);
-  resume_scaler();
-  resume_tensors(state.parameters, tensors, from, through, targets);
-  if (!has_all_settings)
-    warn("a checkpoint was saved with another rule, so the settings that it lacks stay as they were: ", from.file.path);
+  std::optional<loader<Executor, Rule, Size>> file;
+  std::string identity;
+  held.ranks.together([&] {
+    state.require_setting_up("load_checkpoint");
+    read_scaler(file.emplace(path, held).from);
+    identity = checksum_of(file->from.contents().entries);
+  });
+  held.ranks.require_same(identity, "has opened another checkpoint than rank 0: give every rank the same file");
+  held.ranks.add_up(file->totals.numbers());
+  held.ranks.together([&] { file->prepare(); });
+  held.ranks.together([&] {
+    resume_scaler();
+    file->commit();
+  });
+  held.ranks.resume();
 }
 
 }  // namespace halfamp::detail::safetensors

@@ -13,9 +13,8 @@ struct saved_tensor {
   std::int64_t steps;
   bool is_active;
   const stored_array* weights;
-  const stored_array* master = nullptr;
-  std::array<const stored_array*, max_moments> moments = {};
-  const stored_array* average = nullptr;
+  /// By slot. A remainder stands in the place of a master copy.
+  const stored_array* arrays[state_slots] = {};
 };
 
 inline std::int64_t steps_in(const json& record, std::int64_t most = (std::int64_t{1} << 62) - 1) {
@@ -35,7 +34,7 @@ class tensor_matcher {
         names_(names),
         needs_moments_(std::move(needs_moments)) {}
 
-  /// One for each of `parameters.all()`.
+  /// One for each of `parameters.all()`, which are whole tensors.
   std::vector<saved_tensor> match(const parameter_list& parameters) {
     std::vector<saved_tensor> tensors;
     tensors.reserve(names_.tensors.size());
@@ -73,17 +72,40 @@ class tensor_matcher {
     require_alike(name, *saved.weights, tensor);
     if (tensor.weights.count == 0) return saved;
 
-    const auto state = [&](std::string_view role, bool is_needed) {
-      const stored_array* array = take(names_.of_state(name, role), is_needed);
-      if (array != nullptr && (array->shape != saved.weights->shape || !is_trainable(array->type)))
-        file_.damaged(quote(array->name), " does not fit its weights");
-      return array;
-    };
-    saved.master = state(master_role, false);
-    for (std::size_t i = 0; i < names_.moments.size(); ++i)
-      saved.moments[i] = state(names_.moments[i], needs_moments_[group] || saved.moments[0] != nullptr);
-    saved.average = state(average_role, tensor.array(average_slot) != nullptr);
+    match_master(name, saved);
+    for (int slot = first_moment_slot; slot < first_scales_slot && names_.has_slot(slot); ++slot)
+      match_moment(name, slot, needs_moments_[group] || saved.arrays[first_moment_slot] != nullptr, saved);
+    const stored_array* average = take(names_.of_state(name, average_slot), !optimizer_.at("average_decay").is_null());
+    saved.arrays[average_slot] = fitting(average, saved.weights->shape, holds_floats(average));
     return saved;
+  }
+
+  static bool holds_floats(const stored_array* array) {
+    return array != nullptr && array->type < stored_type::int16 && is_trainable(static_cast<dtype>(array->type));
+  }
+
+  const stored_array* fitting(const stored_array* array, const std::vector<std::size_t>& shape, bool has_type) const {
+    if (array != nullptr && (array->shape != shape || !has_type))
+      file_.damaged(quote(array->name), " does not fit its weights");
+    return array;
+  }
+
+  void match_master(const std::string& name, saved_tensor& saved) {
+    const stored_array &weights = *saved.weights, *master = take(names_.of_state(name, master_slot), false);
+    saved.arrays[master_slot] = fitting(master, weights.shape, holds_floats(master));
+    if (const stored_array* remainder = take(names_.of_state(name, master_slot, true), false))
+      saved.arrays[master_slot] =
+          fitting(remainder, weights.shape,
+                  master == nullptr && is_remainder(remainder->type) && weights.type == stored_type::bfloat16);
+  }
+
+  void match_moment(const std::string& name, int slot, bool is_needed, saved_tensor& saved) {
+    const stored_array* moment = take(names_.of_state(name, slot), is_needed);
+    const bool has_codes = moment != nullptr && moment->type == stored_type::uint8;
+    saved.arrays[slot] = fitting(moment, saved.weights->shape, has_codes || holds_floats(moment));
+    if (const stored_array* scales = take(names_.of_state(name, scales_slot_of(slot)), has_codes))
+      saved.arrays[scales_slot_of(slot)] =
+          fitting(scales, {blocks_in(saved.weights->count())}, has_codes && scales->type == stored_type::bfloat16);
   }
 
   const stored_array* take(const std::string& name, bool is_needed) {
@@ -95,9 +117,10 @@ class tensor_matcher {
 
   /// A vector stands for any shape of its size, since a tensor that was given none is saved as one.
   void require_alike(const std::string& name, const stored_array& saved, const parameter& tensor) const {
-    if (saved.type != tensor.weights.type)
-      file_.refuse(quote(name), " was saved as ", name_of(saved.type), ", and is ", name_of(tensor.weights.type),
-                   " here: add it in the type that it had");
+    if (saved.type != stored_as(tensor.weights.type))
+      file_.refuse(quote(name), " was saved as ",
+                   saved.type < stored_type::int16 ? name_of(static_cast<dtype>(saved.type)) : stored_name(saved.type),
+                   ", and is ", name_of(tensor.weights.type), " here: add it in the type that it had");
     const tensor_shape& given = tensor.options.shape;
     const auto shape = given ? std::vector(given.begin(), given.end()) : std::vector{tensor.weights.count};
     if (saved.count() != tensor.weights.count || (shape.size() != 1 && saved.shape.size() != 1 && shape != saved.shape))

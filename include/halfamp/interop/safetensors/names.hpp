@@ -6,8 +6,6 @@
 
 namespace halfamp::detail::safetensors {
 
-inline constexpr std::string_view master_role = "master", average_role = "average";
-
 inline std::string hex_of(unsigned char byte) { return {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]}; }
 
 /// JSON holds only UTF-8, so another byte becomes "\xff". So does a backslash before an x, which keeps names apart.
@@ -28,28 +26,43 @@ class tensor_names {
       : moments(std::begin(Rule::moments), std::end(Rule::moments)), tensors(stored_names(parameters)) {
     for (std::string& name : moments) name = as_utf8(name);
     for (std::string& name : tensors) name = as_utf8(name);
+    const std::vector<std::string_view> views(moments.begin(), moments.end());
+    for (int slot = 0; slot < state_slots; ++slot)
+      if (has_slot(slot)) roles_[slot] = role_of(slot, state_format::float32, views);
+    roles_[state_slots] = role_of(master_slot, state_format::remainder16, views);
   }
 
   std::vector<std::string> moments;
   /// For each of `parameters.all()`.
   std::vector<std::string> tensors;
 
-  static std::string of_state(std::string_view tensor, std::string_view role) { return concat(tensor, '.', role); }
+  /// Whether the rule has such an array in any size.
+  [[nodiscard]] bool has_slot(int slot) const {
+    if (slot == master_slot || slot == average_slot) return true;
+    return std::cmp_less(slot - (is_scales_slot(slot) ? first_scales_slot : first_moment_slot), moments.size());
+  }
+
+  [[nodiscard]] std::string of_state(std::string_view tensor, int slot, bool as_remainder = false) const {
+    return concat(tensor, '.', roles_[as_remainder ? state_slots : slot]);
+  }
 
   /// The tensor's own name, unless the format has that, or another tensor's state may. `is_tensor(name)` tells which
   /// tensors there are.
   template <class IsTensor>
   [[nodiscard]] std::string of_weights(const std::string& tensor, const IsTensor& is_tensor) const {
-    const auto is_state = [&](std::string_view role) {
-      return tensor.ends_with(of_state("", role)) && is_tensor(tensor.substr(0, tensor.size() - role.size() - 1));
+    const auto is_state = [&](const std::string& role) {
+      return !role.empty() && tensor.ends_with('.' + role) &&
+             is_tensor(tensor.substr(0, tensor.size() - role.size() - 1));
     };
-    if (tensor != metadata_key && !is_state(master_role) && !is_state(average_role) &&
-        std::none_of(moments.begin(), moments.end(), is_state))
-      return tensor;
+    if (tensor != metadata_key && std::none_of(std::begin(roles_), std::end(roles_), is_state)) return tensor;
     std::string name = tensor + '#';
     while (is_tensor(name)) name += '#';
     return name;
   }
+
+ private:
+  /// For each slot, and then for a remainder.
+  std::string roles_[state_slots + 1];
 };
 
 }  // namespace halfamp::detail::safetensors

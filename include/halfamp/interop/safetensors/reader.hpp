@@ -7,14 +7,6 @@
 
 namespace halfamp::detail::safetensors {
 
-struct array_to_read {
-  const stored_array* array;
-  /// In the executor's memory.
-  void* data;
-  /// The array's, or float32 for an array of float16 or bfloat16.
-  dtype type;
-};
-
 /// It keeps the file open, so a newer checkpoint may take its name meanwhile.
 class reader {
  public:
@@ -43,40 +35,54 @@ class reader {
     return found != by_name_.end() ? found->second : nullptr;
   }
 
-  /// Refuses data that does not match its checksums.
-  void verify(const staging& through) const {
-    const std::vector<stored_array>& arrays = contents_.arrays;
-    std::vector<checksum> totals(arrays.size());
+  /// Adds the checksums of these parts, as they are in the file, to `totals`.
+  void sum(std::span<const array_part> parts, const staging& through, checksum_table& totals) const {
     std::mutex mutex;
     through.share_pieces(
-        arrays.size(), [&](std::size_t index) { return arrays[index].bytes(); },
-        [&](std::size_t index, std::uint64_t offset, std::size_t bytes, std::byte* scratch) {
+        parts.size(), [&](std::size_t index) { return parts[index].bytes; },
+        [&](std::size_t index, std::uint64_t done, std::size_t bytes, std::byte* scratch) {
+          const stored_array& array = *parts[index].array;
           checksum piece;
-          for (const std::uint64_t end = offset + bytes; offset < end; offset += cached_bytes) {
-            const std::span part{scratch, std::min<std::size_t>(cached_bytes, end - offset)};
-            if (read_at(data_begin_ + arrays[index].begin + offset, part)) piece.add(offset, part);
+          for (std::uint64_t offset = parts[index].offset + done, end = offset + bytes; offset < end;
+               offset += cached_bytes) {
+            const std::span cached{scratch, std::min<std::size_t>(cached_bytes, end - offset)};
+            if (read_at(data_begin_ + array.begin + offset, cached)) piece.add(offset, cached);
           }
           const std::lock_guard lock{mutex};
-          totals[index] += piece;
+          totals.add(array, piece);
         });
     require_steady("");
-    for (std::size_t i = 0; i < arrays.size(); ++i)
-      if (totals[i].text() != arrays[i].checksum_text)
-        file.damaged("the data of ", quote(arrays[i].name), " does not match its checksum");
   }
 
-  /// Allocates nothing, unless it fails.
-  void read(std::span<const array_to_read> targets, const staging& through) const {
-    const auto is_direct = [&](const array_to_read& to) { return through.is_host && to.type == to.array->type; };
-    through.share_pieces(
-        targets.size(),
-        [&](std::size_t index) { return is_direct(targets[index]) ? targets[index].array->bytes() : 0; },
-        [&](std::size_t index, std::uint64_t offset, std::size_t bytes, std::byte*) {
-          const array_to_read& to = targets[index];
-          read_at(data_begin_ + to.array->begin + offset, {static_cast<std::byte*>(to.data) + offset, bytes});
-        });
-    for (const array_to_read& to : targets)
-      if (!is_direct(to)) read_staged(to, through);
+  /// Refuses data that does not match its checksums.
+  void verify(const checksum_table& totals) const {
+    for (const stored_array& array : contents_.arrays)
+      if (totals.text(array) != array.checksum_text)
+        file.damaged("the data of ", quote(array.name), " does not match its checksum");
+  }
+
+  // These allocate nothing, and leave it to `finish` to report a failure.
+  bool read_to_host(const array_part& part) const noexcept {
+    return read_at(data_begin_ + part.array->begin + part.offset, {part.data, part.bytes});
+  }
+
+  /// Into the executor's memory.
+  void read(std::span<const array_part> parts, const staging& through) const {
+    if (through.is_host)
+      return through.share_pieces(
+          parts.size(), [&](std::size_t index) { return parts[index].bytes; },
+          [&](std::size_t index, std::uint64_t done, std::size_t bytes, std::byte*) {
+            read_to_host({parts[index].array, parts[index].offset + done, bytes, parts[index].data + done});
+          });
+    for (const array_part& part : parts)
+      for (std::uint64_t done = 0; done < part.bytes; done += piece_bytes) {
+        const std::size_t bytes = std::min<std::uint64_t>(piece_bytes, part.bytes - done);
+        if (read_to_host({part.array, part.offset + done, bytes, through.buffer()}))
+          through.space.write(part.data + done, through.buffer(), bytes);
+      }
+  }
+
+  void finish() const {
     require_steady(". The optimizer now holds a part of it: load a checkpoint again before you go on");
   }
 
@@ -143,32 +149,6 @@ class reader {
 #else
     return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 #endif
-  }
-
-  void read_staged(const array_to_read& to, const staging& through) const {
-    const stored_array& from = *to.array;
-    const std::size_t width = size_of(from.type), most = piece_bytes / size_of(to.type);
-    for (std::size_t done = 0; done < from.count(); done += most) {
-      const std::size_t count = std::min(most, from.count() - done);
-      std::byte* piece = through.buffer();
-      if (!read_at(data_begin_ + from.begin + done * width, {piece, count * width})) return;
-      if (from.type != to.type)
-        piece = from.type == dtype::float16 ? widened<dtype::float16>(piece, count)
-                                            : widened<dtype::bfloat16>(piece, count);
-      through.space.write(static_cast<std::byte*>(to.data) + done * size_of(to.type), piece, count * size_of(to.type));
-    }
-  }
-
-  /// Returns the next piece, which it fills with floats.
-  template <dtype From>
-  static std::byte* widened(std::byte* piece, std::size_t count) {
-    for (std::size_t i = 0; i < count; ++i) {
-      bits_t<From> narrow = 0;
-      std::memcpy(&narrow, piece + i * sizeof narrow, sizeof narrow);
-      const std::uint32_t wide = convert_bits<dtype::float32, From>(narrow);
-      std::memcpy(piece + piece_bytes + i * sizeof wide, &wide, sizeof wide);
-    }
-    return piece + piece_bytes;
   }
 
   open_file opened_;

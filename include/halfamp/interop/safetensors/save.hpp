@@ -8,28 +8,30 @@ namespace halfamp::detail::safetensors {
 
 inline std::string json_of(const std::optional<double>& number) { return number ? json_of(*number) : "null"; }
 
-inline std::vector<array_to_write> arrays_of(const parameter_list& parameters, const tensor_names& names) {
+/// `shares` has this rank's part of each of `whole`.
+inline std::vector<array_to_write> arrays_of(const parameter_list& whole, const parameter_list& shares,
+                                             const tensor_names& names, bool has_average) {
   const std::set<std::string> tensors(names.tensors.begin(), names.tensors.end());
   std::set<std::string> taken;
   std::vector<array_to_write> arrays;
   for (std::size_t i = 0; i < names.tensors.size(); ++i) {
-    const parameter& tensor = parameters.all()[i];
-    const tensor_shape shape = tensor.options.shape ? tensor.options.shape : tensor_shape{tensor.weights.count};
-    const auto add = [&](const std::string& name, dtype type, const void* data) {
+    const parameter &tensor = whole.all()[i], &share = shares.all()[i];
+    const std::size_t count = tensor.weights.count;
+    const auto add = [&](const std::string& name, stored_type type, int slot) {
       if (!taken.insert(name).second)
         fail("two arrays would be saved as ", quote(name), ": give the rule's moments names of their own");
-      arrays.push_back({{name, type, {shape.begin(), shape.end()}}, data});
-    };
-    const auto add_state = [&](std::string_view role, const std::byte* array) {
-      if (array != nullptr && tensor.weights.count != 0)
-        add(names.of_state(names.tensors[i], role), dtype::float32, array);
+      const tensor_shape shape = is_scales_slot(slot)   ? tensor_shape{blocks_in(count)}
+                                 : tensor.options.shape ? tensor.options.shape
+                                                        : tensor_shape{count};
+      arrays.push_back({{name, type, {shape.begin(), shape.end()}}, &share, slot});
     };
     add(names.of_weights(names.tensors[i], [&](const std::string& name) { return tensors.contains(name); }),
-        tensor.weights.type, tensor.weights.data);
-    add_state(master_role, tensor.array(master_slot));
-    for (std::size_t moment = 0; moment < names.moments.size(); ++moment)
-      add_state(names.moments[moment], tensor.array(first_moment_slot + static_cast<int>(moment)));
-    add_state(average_role, tensor.array(average_slot));
+        stored_as(tensor.weights.type), weights_slot);
+    for (int slot = 0; slot < state_slots && count != 0; ++slot) {
+      const stored_type type = stored_as(share.format_of(slot));
+      if (slot == average_slot ? has_average : share.needs(slot))
+        add(names.of_state(names.tensors[i], slot, is_remainder(type)), type, slot);
+    }
   }
   return arrays;
 }
@@ -54,13 +56,9 @@ inline std::string json_of_tensors(const parameter_list& parameters, const tenso
   return tensors.object();
 }
 
-template <class Executor, class Rule>
-void save(const fs::path& path, const fused_optimizer<Executor, Rule>& optimizer, metadata entries) {
+template <class Executor, class Rule, class Size>
+std::string json_of_optimizer(const fused_optimizer<Executor, Rule, Size>& optimizer, const tensor_names& names) {
   auto& state = access::inside(optimizer);
-  const call_scope call{state.engine()};
-  state.require_setting_up("save_checkpoint");
-  const tensor_names names{state.parameters, std::type_identity<Rule>{}};
-
   json_writer moments, groups;
   for (const std::string& name : names.moments) moments.add(json_string(name));
   for (std::size_t i = 0; i < optimizer.groups(); ++i) {
@@ -69,15 +67,33 @@ void save(const fs::path& path, const fused_optimizer<Executor, Rule>& optimizer
     write_settings(optimizer.rule(i), group);
     groups.add(group.object());
   }
-  entries.emplace("optimizer", json_writer{}
-                                   .add("steps", concat(state.steps()))
-                                   .add("seed", state.rounds_at_random ? concat(state.seed) : "null")
-                                   .add("average_decay", json_of(state.average_decay()))
-                                   .add("moments", moments.list())
-                                   .add("groups", groups.list())
-                                   .add("tensors", json_of_tensors(state.parameters, names, state.engine()))
-                                   .object());
-  write_file(path, std::move(entries), arrays_of(state.parameters, names), staging{state.exec});
+  const bool uses_seed = state.rounds_at_random || state.size != state_size::full;
+  return json_writer{}
+      .add("steps", concat(state.steps()))
+      .add("seed", uses_seed ? concat(state.seed) : "null")
+      .add("average_decay", json_of(state.average_decay()))
+      .add("moments", moments.list())
+      .add("groups", groups.list())
+      .add("tensors", json_of_tensors(state.parameters, names, state.engine()))
+      .object();
+}
+
+/// `scaler_text` is empty if there is no scaler.
+template <class Executor, class Rule, class Size>
+void save(const fs::path& path, const holding<Executor, Rule, Size>& held,
+          const std::function<std::string()>& scaler_text) {
+  auto& state = access::inside(held.optimizer);
+  const call_scope call{state.engine()};
+  std::optional<writer> file;
+  held.ranks.together([&] {
+    state.require_setting_up("save_checkpoint");
+    const tensor_names names{held.whole, std::type_identity<Rule>{}};
+    metadata entries{{"optimizer", json_of_optimizer(held.optimizer, names)}};
+    if (scaler_text) entries.emplace("scaler", scaler_text());
+    file.emplace(state.exec, std::move(entries),
+                 arrays_of(held.whole, state.parameters, names, state.average.is_kept()));
+  });
+  file->write(path, held.ranks);
 }
 
 }  // namespace halfamp::detail::safetensors

@@ -26,7 +26,7 @@ class staging {
   /// Whether the system can read and write the arrays themselves.
   const bool is_host;
 
-  /// Two pieces: the second is for what a conversion makes of the first.
+  /// Room for a piece.
   [[nodiscard]] std::byte* buffer() const { return buffer_.get(); }
 
   /// Calls `work(index, offset, bytes, scratch)`, which must not throw, for each piece of `count` arrays of
@@ -54,11 +54,11 @@ class staging {
   }
 
  private:
-  static_assert(max_threads * cached_bytes <= 2 * piece_bytes);
+  static_assert(max_threads * cached_bytes <= piece_bytes);
 
   const thread_team* team_ = program_team.load();
   int threads_ = 1;
-  std::unique_ptr<std::byte[]> buffer_{new std::byte[2 * piece_bytes]};
+  std::unique_ptr<std::byte[]> buffer_{new std::byte[piece_bytes]};
 };
 
 }  // namespace halfamp::detail::safetensors
