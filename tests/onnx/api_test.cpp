@@ -15,8 +15,7 @@ struct model_file {
       std::filesystem::temp_directory_path() / ("halfamp-" + std::to_string(std::random_device{}()) + ".onnx");
 
   model_file() {
-    onnx::ModelProto model;
-    REQUIRE(google::protobuf::TextFormat::ParseFromString(R"(
+    write(R"(
       ir_version: 7  opset_import { version: 13 }
       graph {
         input { name: "x" type { tensor_type { elem_type: 1 } } }
@@ -25,8 +24,12 @@ struct model_file {
         node { op_type: "MatMul" input: ["x", "w"] output: "m" }
         node { op_type: "Relu" input: "m" output: "r" }
         node { op_type: "Neg" input: "r" output: "y" }
-      })",
-                                                          &model));
+      })");
+  }
+
+  void write(const char* text) const {
+    onnx::ModelProto model;
+    REQUIRE(google::protobuf::TextFormat::ParseFromString(text, &model));
     std::ofstream(path, std::ios::binary) << model.SerializeAsString();
   }
 
@@ -50,6 +53,36 @@ TEST_CASE_FIXTURE(model_file, "a user's back end and the rewrite compose, and th
   for (const onnx::NodeProto& node : model.graph().node()) ops += node.op_type() + ' ';
   CHECK_EQ(ops, "Cast MatMul Relu npu_0 Cast Neg ");
   CHECK_EQ(model.graph().initializer(0).raw_data(), std::string("\x00\x40", 2));
+}
+
+TEST_CASE_FIXTURE(model_file, "the nodes of a body are inside their holder, and go with it into a region") {
+  write(R"(
+    ir_version: 8  opset_import { version: 13 }
+    graph {
+      input { name: "x" type { tensor_type { elem_type: 1 } } }
+      input { name: "c" type { tensor_type { elem_type: 9 } } }
+      output { name: "y" }
+      node {
+        op_type: "If" input: "c" output: "y"
+        attribute { name: "then_branch" g {
+          node { op_type: "MatMul" input: ["x", "x"] output: "t" }
+          output { name: "t" }
+        } }
+        attribute { name: "else_branch" g { output { name: "x" } } }
+      }
+    })");
+  register_backend("all", {.takes = [](const auto&...) { return true; }});
+  graph g = rewrite_precision(optimize_for(load_onnx(path), "all"));
+  const std::string body =
+      "  x_float16: float16 = Cast(x)\n"
+      "  y: float32 = If(c) captures(x, x_float16)\n"
+      "    | t_float16_in_1: float16 = MatMul(x_float16, x_float16)\n"
+      "    | t: float32 = Cast(t_float16_in_1)\n";
+  CHECK_EQ(to_text(g), "input x: float32\ninput c: boolean\nall 0 {\n" + body + "}\noutput y\n");
+  CHECK_EQ(to_text(rewrite_precision(g)), to_text(g));
+  CHECK_REFUSED("inside a body", g.output(g.nodes_inside(1).front().outputs[0]));
+  save_onnx(g, path);
+  CHECK_EQ(load_onnx(path).nodes_inside(0).size(), 4);
 }
 
 TEST_CASE_FIXTURE(model_file, "what was recorded cannot be saved, and the file stays") {
