@@ -75,6 +75,36 @@ void update(const std::vector<bare_tensor>& tensors) {
   });
 }
 
+/// The same for smaller state: one vector of each array, and as many elements of the weights and gradients.
+template <int Ahead, std::size_t Bytes>
+void update_small(const std::vector<bare_tensor>& tensors) {
+  for_each_piece(tensors, [](const bare_tensor& tensor, std::size_t first, std::size_t count) {
+    const bare_tensor t = tensor;
+    vector zero = {};
+    asm volatile("" : "+m"(zero));
+    const auto touch = [](vector* address) {
+      if (Ahead != 0) __builtin_prefetch(address + Ahead / width);
+      return address;
+    };
+    for (std::size_t i = first; i + width / Bytes <= first + count; i += width / Bytes) {
+      vector slope = {};
+#pragma GCC unroll 2
+      for (std::size_t k = 0; k < 2 / Bytes; ++k) {
+        slope = *touch(at(t.gradients, 2 * i + k * width)) & zero;
+        *touch(at(t.low_weights, 2 * i + k * width)) ^= slope;
+      }
+#pragma GCC unroll 3
+      for (void* array : t.state) *touch(at(array, i * Bytes)) ^= slope;
+    }
+  });
+}
+
+template <int Ahead>
+void update_any(const std::vector<bare_tensor>& tensors) {
+  const std::size_t bytes = tensors.front().state_bytes;
+  (bytes == 4 ? update<Ahead, 3> : bytes == 2 ? update_small<Ahead, 2> : update_small<Ahead, 1>)(tensors);
+}
+
 }  // namespace
 
 void bare_read(const std::vector<bare_tensor>& tensors, int variant) {
@@ -84,7 +114,7 @@ void bare_read(const std::vector<bare_tensor>& tensors, int variant) {
 }
 
 void bare_update(const std::vector<bare_tensor>& tensors, int variant) {
-  constexpr decltype(&update<0, 3>) variants[update_variants] = {update<0, 3>, update<512, 3>, update<2048, 3>};
+  constexpr decltype(&update<0, 3>) variants[update_variants] = {update_any<0>, update_any<512>, update_any<2048>};
   variants[variant](tensors);
 }
 

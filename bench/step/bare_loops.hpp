@@ -16,6 +16,8 @@ struct bare_tensor {
   void* low_weights = nullptr;
   /// `state[0]` is also where gradients are accumulated.
   void* state[3] = {};
+  /// The size of the state's elements. With smaller ones than floats, the low weights are read too.
+  std::size_t state_bytes = 4;
 };
 
 inline constexpr int read_variants = 6, update_variants = 3;

@@ -1,16 +1,12 @@
 // cpu OPERATION MODEL DTYPE [avx2]: times check, unscale, accumulate, the whole step or an unchecked one beside the
-// bare loops, and counts the memory that halfamp takes. steady.hpp has the other operations.
+// bare loops, and counts the memory that halfamp takes. steady.hpp and sizes.hpp have the others.
 #include "bare_loops.hpp"
+#include "sizes.hpp"
 #include "steady.hpp"
 
 #include <malloc.h>
 
 namespace {
-
-double heap_bytes() {
-  const auto heap = mallinfo2();
-  return static_cast<double>(heap.uordblks + heap.hblkhd);
-}
 
 struct host {
   halfamp::cpu_executor exec;
@@ -29,7 +25,32 @@ struct host {
     return made;
   }
 
+  static constexpr int calls = 1;
   static void wait() {}
+
+  static double bytes_in_use() {
+    const auto heap = mallinfo2();
+    return static_cast<double>(heap.uordblks + heap.hblkhd);
+  }
+
+  static auto limits(const auto& weights, const auto& gradients, const std::vector<std::size_t>& sizes,
+                     std::vector<halfamp::state_array> state) {
+    std::erase_if(state, [](const auto& array) { return array.format == halfamp::state_format::block_scales; });
+    std::vector<bench::bare_tensor> bare;
+    for (std::size_t i = 0; i < sizes.size(); ++i)
+      bare.push_back({sizes[i],
+                      2,
+                      gradients[i].get(),
+                      weights[i].get(),
+                      {state[3 * i].data, state[3 * i + 1].data, state[3 * i + 2].data},
+                      size_of(state[0].format)});
+    std::array<std::vector<std::function<void()>>, 2> groups;
+    for (int variant = 0; variant < bench::read_variants; ++variant)
+      groups[0].emplace_back([=] { bare_read(bare, variant); });
+    for (int variant = 0; variant < bench::update_variants; ++variant)
+      groups[1].emplace_back([=] { bare_update(bare, variant); });
+    return groups;
+  }
 };
 
 template <class T>
@@ -43,7 +64,7 @@ bench::figures measure(const halfamp::cpu_executor& exec, const std::string& ope
   std::size_t count = 0;
 
   // Unscaling again and again must not wear the values down, so the scale is 1. The pass does the same work.
-  const double heap_before = heap_bytes();
+  const double heap_before = host::bytes_in_use();
   halfamp::loss_scaler scaler{exec, halfamp::scale_rule::fixed(1)};
   halfamp::adamw optimizer{exec};
   halfamp::tensor_list list, sum_list;
@@ -64,7 +85,7 @@ bench::figures measure(const halfamp::cpu_executor& exec, const std::string& ope
     if (!verdict.get().finite) std::abort();
   };
   once();
-  const double memory = heap_bytes() - heap_before;
+  const double memory = host::bytes_in_use() - heap_before;
 
   std::vector<bench::bare_tensor> bare;
   const auto views = optimizer.state_views();
@@ -106,6 +127,7 @@ bench::figures measure(const halfamp::cpu_executor& exec, const std::string& ope
 int main(int argc, char** argv) {
   const host machine{argc > 4 ? halfamp::cpu_executor{0, halfamp::instruction_set::avx2} : halfamp::cpu_executor{}};
   return bench::run(argc, argv, [&]<class T>(T, const auto& operation, const auto& sizes) {
+    if (std::string_view{operation} == "sizes") return bench::time_sizes(machine, sizes);
     const auto steady = bench::time_steady<T>(machine, operation, sizes);
     return steady ? *steady : measure<T>(machine.exec, operation, sizes);
   });

@@ -1,8 +1,9 @@
 // cuda OPERATION MODEL DTYPE: times check, unscale, accumulate, the whole step or an unchecked one beside a
-// device-to-device copy that moves as many bytes, and a check beside a Thrust reduction of each tensor. steady.hpp has
-// the other operations. A time runs until the device has finished.
+// device-to-device copy that moves as many bytes, and a check beside a Thrust reduction of each tensor. steady.hpp and
+// sizes.hpp have the other operations. A time runs until the device has finished.
 #include <halfamp/cuda.cuh>
 
+#include "sizes.hpp"
 #include "steady.hpp"
 
 #include <cuda_bf16.h>
@@ -36,7 +37,27 @@ struct device {
     return made;
   }
 
+  /// Several calls are queued before each wait, as they are in training.
+  static constexpr int calls = 10;
   static void wait() { check(cudaDeviceSynchronize()); }
+
+  static double bytes_in_use() {
+    std::size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total));
+    return static_cast<double>(total - free);
+  }
+
+  /// One copy, which reads and writes as many bytes as a check and a step do.
+  static auto limits(const auto&, const auto&, const std::vector<std::size_t>& sizes,
+                     const std::vector<halfamp::state_array>& state) {
+    std::size_t bytes = 0;
+    for (const std::size_t size : sizes) bytes += size * (size_of(state[0].format) == 4 ? 3 : 4);
+    for (const auto& array : state) bytes += array.bytes();
+    const std::function<void()> copy = [bytes, spare = allocate<char>(2 * bytes)] {
+      check(cudaMemcpyAsync(spare.get() + bytes, spare.get(), bytes, cudaMemcpyDeviceToDevice));
+    };
+    return std::array{std::vector{copy}};
+  }
 };
 
 struct square {
@@ -72,8 +93,7 @@ bench::figures measure(const halfamp::cuda_executor& exec, const std::string& op
   }
   const auto spare = allocate<char>(bytes);
 
-  // Several calls are queued before each wait, as they are in training.
-  constexpr int calls = 10;
+  constexpr int calls = device::calls;
   const auto batch = [](auto call) {
     return [=] {
       for (int i = 0; i < calls; ++i) call();
@@ -112,6 +132,7 @@ bench::figures measure(const halfamp::cuda_executor& exec, const std::string& op
 int main(int argc, char** argv) {
   return bench::run(argc, argv, []<class T>(T, const auto& operation, const auto& sizes) {
     const device machine;
+    if (std::string_view{operation} == "sizes") return bench::time_sizes(machine, sizes);
     const auto steady = bench::time_steady<T>(machine, operation, sizes);
     return steady ? *steady : measure<T>(machine.exec, operation, sizes);
   });

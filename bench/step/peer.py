@@ -93,6 +93,22 @@ def deepspeed_seconds(operation: str, sizes: list[int], dtype: str) -> float:
     return median_seconds(deepspeed_step(model, operation == "step"), "cpu", 1)
 
 
+def bfloat16_seconds(sizes: list[int], device: str, eight_bits: bool) -> float:
+    """Clipping and AdamW on bfloat16 weights with no master copy: PyTorch's fused one, or bitsandbytes' AdamW8bit."""
+    weights = [weight.requires_grad_() for weight in noise(sizes, torch.bfloat16, device)]
+    for weight, gradient in zip(weights, noise(sizes, torch.bfloat16, device), strict=True):
+        weight.grad = gradient
+    if eight_bits:
+        from bitsandbytes.optim import AdamW8bit  # a run on a GPU may lack it
+    optimizer = AdamW8bit(weights) if eight_bits else torch.optim.AdamW(weights, fused=True)
+
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        optimizer.step()
+
+    return median_seconds(step, device, 10 if device == "cuda" else 1)
+
+
 def seconds(operation: str, sizes: list[int], dtype: str, device: str) -> float:
     gradients = noise(sizes, getattr(torch, dtype), device)
     found, inverse = torch.zeros(1, device=device), torch.ones(1, device=device)

@@ -1,6 +1,7 @@
 """Measures the passes of a step against their peers and the memory limit, and under awkward values. Draws a chart."""
 
 import argparse
+import importlib.util
 import itertools
 import json
 import subprocess
@@ -87,16 +88,34 @@ def compare(
     return figures
 
 
+def instruction_sets(arguments: argparse.Namespace) -> list[str]:
+    if arguments.device == "cuda" or arguments.avx2:
+        return ["CUDA" if arguments.device == "cuda" else "AVX2"]
+    return ["AVX-512", "AVX2"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else ["best"]
+
+
+def show_sizes(arguments: argparse.Namespace) -> None:
+    peers = {"PyTorch's fused AdamW": peer.bfloat16_seconds(GPT2, arguments.device, eight_bits=False)}
+    if importlib.util.find_spec("bitsandbytes"):
+        peers["AdamW8bit"] = peer.bfloat16_seconds(GPT2, arguments.device, eight_bits=True)
+    print("\nA checked step on GPT-2 small in bfloat16. With their clip, and no master copy:", end=" ")
+    print(", ".join(f"{name} takes {duration(time)}" for name, time in peers.items()), end=".\n\n")
+    show_head(["state", "on", "bytes kept", "halfamp", "times full_state", "limit", "share of limit", *peers])
+    for name in instruction_sets(arguments):
+        figures = measure(arguments, "sizes", "gpt2", "bfloat16", name == "AVX2")
+        for size in ("full_state", "half_state", "quarter_state"):
+            ours, limit = figures[size], figures[f"{size} limit"]
+            cells = [size, name, f"{figures[f'{size} memory'] / sum(GPT2):.3f}", duration(ours)]
+            cells += [f"{figures['full_state'] / ours:.2f}", duration(limit), f"{limit / ours:.0%}"]
+            show(cells + [f"{time / ours:.1f} times" for time in peers.values()])
+
+
 def show_values(arguments: argparse.Namespace) -> None:
     """On the CPU the tensor stays in the cache, where slow arithmetic cannot hide behind the memory."""
-    on_gpu = arguments.device == "cuda"
-    model = "1x16777216" if on_gpu else "1x262144"
-    sets = ["CUDA"] if on_gpu else ["AVX2"] if arguments.avx2 else ["best"]
-    if sets == ["best"] and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        sets = ["AVX-512", "AVX2"]
+    model = "1x16777216" if arguments.device == "cuda" else "1x262144"
     print(f"\nA checked step on {model}, early and late in a run, in times an ordinary early one (goal: 1.25).\n")
     show_head(["rule", "dtype", "on", "time", *VALUES])
-    for rule, dtype, name in itertools.product(RULES, DTYPES, sets):
+    for rule, dtype, name in itertools.product(RULES, DTYPES, instruction_sets(arguments)):
         figures = measure(arguments, rule, model, dtype, name == "AVX2")
         usual = figures["ordinary early"]
         ratios = [f"{figures[f'{kind} early'] / usual:.2f} {figures[f'{kind} late'] / usual:.2f}" for kind in VALUES]
@@ -115,14 +134,14 @@ def main() -> None:
     parser.add_argument("build", type=Path, help="the folder with the benchmark's programs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--avx2", action="store_true", help="keep halfamp to AVX2")
-    parser.add_argument("--only", choices=["check", "unscale", "step", "unchecked", "accumulate", "values"])
+    parser.add_argument("--only", choices=["check", "unscale", "step", "unchecked", "accumulate", "sizes", "values"])
     arguments = parser.parse_args()
 
     on_gpu = arguments.device == "cuda"
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"\n{machine}, PyTorch {torch.__version__}, whose times include Python's. The limit is", end=" ")
     print("a device-to-device copy of as many bytes.\n" if on_gpu else "the fastest bare loop over the same memory.\n")
-    if arguments.only != "values":
+    if arguments.only not in ("sizes", "values"):
         show_head(COLUMNS + (["Thrust"] if on_gpu else CPU_COLUMNS))
     bars = {}
     for operation, model, larger in CASES:
@@ -134,6 +153,8 @@ def main() -> None:
                     "halfamp": figures["halfamp"],
                     "memory limit": figures["limit"],
                 }
+    if arguments.only in (None, "sizes"):
+        show_sizes(arguments)
     if arguments.only in (None, "values"):
         show_values(arguments)
     if bars:

@@ -101,6 +101,7 @@ class Installation(unittest.TestCase):
         moved = shutil.copytree(self.prefix, self.work / "moved")
         self.build_with_cmake(f"-DCMAKE_PREFIX_PATH={moved}", f"-DHALFAMP_WANTED={VERSION};EXACT")
         self.assertIn(str(moved), (self.out / "compile_commands.json").read_text())
+        self.configure_with_cmake("-DHALFAMP_WANTED=0.1")
         self.configure_with_cmake("-DHALFAMP_WANTED=0.0.1...999")
         for unmet in ("999", f"0.0.1...<{VERSION}", "0.0.1...0.0.2"):
             with self.assertRaisesRegex(RuntimeError, "requested\\s+version"):
