@@ -29,14 +29,13 @@ struct cpu_run {
   static constexpr bool spread = Signature::operands == 1 && Signature::block == 0;
   static constexpr bool paired = !spread && Isa::lanes > 1 && all_can_be_paired(Signature{});
   // Plain floats are the path of last resort, and get half the code.
-  using pack = detail::pack<Isa, (spread || (paired && Signature::block % (4 * Isa::lanes) == 0) ? 4 : 2) /
-                                     (sizeof(typename Isa::reals) == sizeof(float) ? 2 : 1)>;
+  using pack = detail::pack<Isa, (spread ? 4 : 2) / (sizeof(typename Isa::reals) == sizeof(float) ? 2 : 1)>;
   using words = typename pack::words;
   static constexpr int packs_in_block = Signature::block == 0 ? 1 : Signature::block / pack::lanes;
 
   /// A lane of floats may sum 24 squares and keep a norm within 1e-6.
-  static constexpr int max_packs =
-      std::is_same_v<typename Isa::value, double> ? 128 : (24 + packs_in_block - 1) / packs_in_block * packs_in_block;
+  static constexpr int longest = std::is_same_v<typename Isa::value, double> ? 128 : 24;
+  static constexpr int max_packs = (longest + packs_in_block - 1) / packs_in_block * packs_in_block;
 
   cpu_piece<Signature::operands> piece;
   std::size_t first = 0;
@@ -50,8 +49,8 @@ struct cpu_run {
   [[nodiscard]] HALFAMP_DETAIL_INLINE int blocks() const { return count / packs_in_block; }
   [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint32_t index() const { return piece.index; }
 
-  [[nodiscard]] HALFAMP_DETAIL_INLINE words elements(int at) const {
-    return lane_numbers() + static_cast<std::uint32_t>(piece.first_element + offset(at));
+  [[nodiscard]] HALFAMP_DETAIL_INLINE words elements(int at, std::uint32_t factor = 1) const {
+    return lane_numbers() * factor + static_cast<std::uint32_t>(piece.first_element + offset(at)) * factor;
   }
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE words inside(int at) const {
@@ -64,8 +63,7 @@ struct cpu_run {
   [[nodiscard]] HALFAMP_DETAIL_INLINE auto load(int at) const {
     prefetch<Operand>(at);
     if constexpr (paired) {
-      return decode_pairs<operand<Operand>, pack>(data<Operand>() + offset(at),
-                                                  std::make_index_sequence<pack::registers>{});
+      return decode_pairs<operand<Operand>, pack>(data<Operand>() + offset(at));
     } else {
       return decode<operand<Operand>, pack>(data<Operand>() + offset(at), gap());
     }
@@ -75,8 +73,7 @@ struct cpu_run {
   HALFAMP_DETAIL_INLINE void store(int at, const Values& x) const {
     if constexpr (!operand<Operand>::reads) prefetch<Operand>(at);
     if constexpr (paired) {
-      encode_pairs<operand<Operand>, Fits, Isa>(data<Operand>() + offset(at), x,
-                                                std::make_index_sequence<pack::registers / 2>{});
+      encode_pairs<operand<Operand>, Fits, Isa>(data<Operand>() + offset(at), x);
     } else {
       encode<operand<Operand>, Fits>(data<Operand>() + offset(at), gap(), x);
     }
@@ -111,8 +108,7 @@ struct cpu_run {
       const std::uintptr_t target = reinterpret_cast<std::uintptr_t>(data<Operand>() + offset(at)) + ahead;
       const std::uintptr_t apart = gap() * sizeof(typename operand<Operand>::bits);
       __builtin_prefetch(reinterpret_cast<const void*>(target));
-      if (spread || apart * pack::registers > 64)
-        __builtin_prefetch(reinterpret_cast<const void*>(target + (spread ? apart : 64)));
+      if (spread || apart >= 64) __builtin_prefetch(reinterpret_cast<const void*>(target + apart));
       if (spread) __builtin_prefetch(reinterpret_cast<const void*>(target + 2 * apart));
       if (spread) __builtin_prefetch(reinterpret_cast<const void*>(target + 3 * apart));
     }

@@ -36,8 +36,8 @@ class cuda_run {
   [[nodiscard]] HALFAMP_DETAIL_INLINE static constexpr int blocks() { return shape::packs; }
   [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint32_t index() const { return row_.index; }
 
-  [[nodiscard]] __device__ __forceinline__ words elements(int at) const {
-    return words::lane_numbers(1) + static_cast<std::uint32_t>(start_ + offset(at));
+  [[nodiscard]] __device__ __forceinline__ words elements(int at, std::uint32_t factor = 1) const {
+    return words::lane_numbers(1) * factor + static_cast<std::uint32_t>(start_ + offset(at)) * factor;
   }
 
   [[nodiscard]] __device__ __forceinline__ words inside(int at) const {

@@ -16,7 +16,7 @@ namespace halfamp::detail {
 ///     load<Operand>(at)            a pack, or a word pack. Padding reads as zero. It sees an earlier store to that
 ///                                  operand, but not to another one in the same memory: load those first
 ///     store<Operand>(at, x)        padding is dropped. Store to all of a run's packs, or to none
-///     elements(at)                 the low 32 bits of each lane's index in the row
+///     elements(at, factor = 1)     the low 32 bits of each lane's index in the row, times a constant
 ///     inside(at)                   all ones in each lane that is no padding
 ///     has_padding()                false only if no lane is
 ///

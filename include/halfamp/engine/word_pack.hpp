@@ -43,7 +43,7 @@ struct basic_word_pack<Isa, std::index_sequence<I...>> {
       constexpr word numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
       __builtin_memcpy(&first, numbers, sizeof first);
     }
-    const words parts[] = {(Paired ? 2 * first + word{I % 2} + word{I / 2 * 2} * step : first + word{I} * step)...};
+    const words parts[] = {(Paired ? 2 * first + word{I} : first + word{I} * step)...};
     return parts;
   }
 

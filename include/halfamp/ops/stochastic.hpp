@@ -47,35 +47,37 @@ struct state_noise {
   [[nodiscard]] HALFAMP_DETAIL_INLINE state_noise of_tensor(std::uint32_t tensor) const {
     return {key.of_tensor(tensor), mirror};
   }
-};
 
-/// Random bits for several roundings of one element.
-template <class Words>
-class random_fields {
- public:
-  HALFAMP_DETAIL_INLINE random_fields(const state_noise& noise, const Words& elements)
-      : first_(folded(random_bits(noise.key, elements))), mirror_(noise.mirror) {}
+  /// 32 bits for each element of a pack, in a row that begins at `first` in its tensor. It has one round less than
+  /// `random_bits`: spreading the indices takes its place, and costs an addition.
+  template <class Run>
+  [[nodiscard]] HALFAMP_DETAIL_INLINE auto bits(const Run& run, int at, std::uint32_t first) const {
+    constexpr std::uint32_t spread = 0x9e3779b1;
+    const auto counter = run.elements(at, spread) + (first * spread + static_cast<std::uint32_t>(key.bits));
+    return folded((counter ^ counter >> 15 ^ static_cast<std::uint32_t>(key.bits >> 32)) * 0x85ebca6bU) ^ mirror;
+  }
 
-  /// A word that begins with the bits from `Offset` on, of 64. Those of the fields behind it follow, so a rounding that
-  /// reads more bits than its own stays unbiased, and all but independent.
-  template <int Offset>
-  [[nodiscard]] HALFAMP_DETAIL_INLINE Words from() const {
+  /// A word that begins at `Offset` in those bits, or in 32 more. The bits of the fields behind it follow, so a
+  /// rounding that reads more bits than its own stays unbiased, and all but independent.
+  template <int Offset, class Words>
+  [[nodiscard]] HALFAMP_DETAIL_INLINE Words field(const Words& first) const {
     if constexpr (Offset < 32) {
-      return (first_ ^ mirror_) << Offset;
+      return first << Offset;
     } else {
-      return (folded(first_ * 0x9e3779b1U) ^ mirror_) << (Offset - 32);
+      return (folded((first ^ mirror) * 0xc2b2ae35U) ^ mirror) << (Offset - 32);
     }
   }
 
  private:
-  HALFAMP_DETAIL_INLINE static Words folded(const Words& x) { return x ^ x >> 16; }
-
-  Words first_;
-  std::uint32_t mirror_;
+  template <class Words>
+  HALFAMP_DETAIL_INLINE static Words folded(const Words& x) {
+    return x ^ x >> 16;
+  }
 };
 
 /// Where a field of `width` bits lies that comes after `before` fields of `each` bits. None reaches over a word's end.
 HALFAMP_HOST_DEVICE constexpr int field_offset(int before, int each, int width) {
+  if (each == 0) return 0;
   const int in_first = before < 32 / each ? before : 32 / each, used = in_first * each;
   return before == in_first && used + width <= 32 && used < 32 ? used : 32 + (before - in_first) * each;
 }

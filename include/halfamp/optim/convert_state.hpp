@@ -22,9 +22,9 @@ struct expand_moment {
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     HALFAMP_DETAIL_UNROLL
     for (int block = 0; block < run.blocks(); ++block) {
-      const typename form::template reader<Run, 0, 1> from{run, block};
+      const auto from = form::template reader<Run>::template of<1>(run, block);
       for (int at = block * Run::packs_in_block; at < (block + 1) * Run::packs_in_block; ++at)
-        run.template store<2>(at, from.load(at));
+        run.template store<2>(at, from.template load<0>(run, at));
     }
   }
 };
@@ -44,11 +44,14 @@ struct compress_moment {
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     HALFAMP_DETAIL_UNROLL
     for (int block = 0; block < run.blocks(); ++block) {
-      typename form::template writer<Run, 0, 1> to{run, block};
-      for (int i = 0, at = block * Run::packs_in_block; i < Run::packs_in_block; ++i, ++at)
-        to.store(i, (values<typename Run::pack>{run.template load<2>(at)} * 1.0F).packed(),
-                 random_bits(rounding.key, run.elements(at) + rounding.first));
-      to.finish();
+      typename form::template writer<Run> to;
+      const int first = block * Run::packs_in_block;
+      for (int i = 0; i < Run::packs_in_block; ++i)  // times 1 drops subnormals
+        to.template take<0>(run, first + i, i,
+                            (values<typename Run::pack>{run.template load<2>(first + i)} * 1.0F).packed());
+      to.template choose_scale<1>(run, block);
+      for (int i = 0; i < Run::packs_in_block; ++i)
+        to.template store<0>(run, first + i, i, random_bits(rounding.key, run.elements(first + i) + rounding.first));
     }
   }
 };

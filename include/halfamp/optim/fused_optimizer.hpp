@@ -62,7 +62,7 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule,
   }
 
   [[nodiscard]] std::size_t groups() const { return groups_.size(); }
-  [[nodiscard]] Rule rule(std::size_t group = 0) const { return *group_at(group).rule; }
+  [[nodiscard]] Rule rule(std::size_t group = 0) const { return group_at(group).rule(); }
   [[nodiscard]] optimizer_options options(std::size_t group = 0) const { return group_at(group).options; }
   [[nodiscard]] double lr(std::size_t group = 0) const { return options(group).lr; }
 
@@ -185,7 +185,7 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule,
  protected:
   void set_group(std::string_view what, const Rule& rule, const optimizer_options& given, std::size_t group) {
     const detail::call_scope call{engine()};
-    const int had = detail::moments_needed_by(*group_at(group).rule), needs = detail::moments_needed_by(rule);
+    const int had = detail::moments_needed_by(group_at(group).rule()), needs = detail::moments_needed_by(rule);
     const optimizer_options options = groups_.checked(rule, given);
     detail::require_not_capturing(state().exec, what);
     const auto commit = [&] { groups_.set(engine(), group, rule, options); };
@@ -229,7 +229,7 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule,
     if (resumed_empty_)
       detail::fail(detail::describe(added.weights), " is added after set_steps, so it would count its steps from 0: ",
                    "add the tensors first, and then call set_steps");
-    added.moments = detail::moments_needed_by(*groups_[added.options.group].rule);
+    added.moments = detail::moments_needed_by(groups_[added.options.group].rule());
     plan_.template offer<Weight, Gradient>(state().size);
     return state().add(std::move(added), detail::master_filler<detail::engine_t<Executor>, Weight, Size>());
   }

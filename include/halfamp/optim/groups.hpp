@@ -21,10 +21,12 @@ template <class Rule>
 class group_table {
  public:
   struct group {
-    std::optional<Rule> rule;
+    /// Never empty. A user's rule may have no assignment.
+    std::optional<Rule> held;
     optimizer_options options;
     std::shared_ptr<std::byte> allocation;
 
+    [[nodiscard]] const Rule& rule() const { return *held; }  // NOLINT(bugprone-unchecked-optional-access)
     [[nodiscard]] group_memory<Rule>* memory() const { return reinterpret_cast<group_memory<Rule>*>(allocation.get()); }
   };
 
@@ -60,7 +62,7 @@ class group_table {
   template <class Engine>
   void set(Engine& engine, std::size_t index, const Rule rule, const optimizer_options& options) {
     write(engine, (*this)[index].memory(), rule, options);
-    groups_[index].rule.emplace(rule);
+    groups_[index].held.emplace(rule);
     groups_[index].options = options;
   }
 

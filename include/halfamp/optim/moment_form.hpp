@@ -11,8 +11,8 @@ namespace halfamp::detail {
 ///
 ///     stored, scales<Use>      a moment's element type, and its operand of scales, where `Use` is `in`, `out` or both
 ///     noise_bits               how many random bits of its own a rounding needs. They come in the top of a word
-///     reader<Run, O, S>        made for one block of the operands O and S: `load(at)` gives floats
-///     writer<Run, O, S>        `store(i, x, noise)` for each of the block's packs, then `finish()`
+///     reader<Run>              `of<Scales>(run, block)` makes one, and `load<Operand>(run, at)` gives floats
+///     writer<Run>              for one block: `take` each of its packs, `choose_scale`, and then `store` each
 template <state_size Size>
 struct moment_form;
 
@@ -24,30 +24,40 @@ struct plain_moment_form {
   using scales = absent;
   static constexpr int block = 0, noise_bits = NoiseBits;
 
-  template <class Run, int Operand, int>
+  template <class Run>
   struct reader {
-    const Run& run;
+    template <int Scales>
+    HALFAMP_DETAIL_INLINE static reader of(const Run&, int) {
+      return {};
+    }
 
-    HALFAMP_DETAIL_INLINE reader(const Run& from, int) : run(from) {}
-    [[nodiscard]] HALFAMP_DETAIL_INLINE auto load(int at) const { return run.template load<Operand>(at); }
+    template <int Operand>
+    [[nodiscard]] HALFAMP_DETAIL_INLINE auto load(const Run& run, int at) const {
+      return run.template load<Operand>(at);
+    }
   };
 
-  template <class Run, int Operand, int>
+  template <class Run>
   struct writer {
-    const Run& run;
-    int at;
+    typename Run::words bits;
 
-    HALFAMP_DETAIL_INLINE writer(const Run& to, int block_number) : run(to), at(block_number) {}
-
-    HALFAMP_DETAIL_INLINE void store(int, const typename Run::pack& x, const typename Run::words& noise) const {
+    template <int Operand>
+    HALFAMP_DETAIL_INLINE void take(const Run& run, int at, int, const typename Run::pack& x) {
       if constexpr (NoiseBits == 0) {
         run.template store<Operand>(at, x);
       } else {
-        run.template store<Operand, true>(at, Run::pack::from_bits(x.bits() + (noise >> (32 - NoiseBits))));
+        bits.assign(x.bits());
       }
     }
 
-    HALFAMP_DETAIL_INLINE void finish() const {}
+    template <int Scales>
+    HALFAMP_DETAIL_INLINE void choose_scale(const Run&, int) {}
+
+    template <int Operand>
+    HALFAMP_DETAIL_INLINE void store(const Run& run, int at, int, const typename Run::words& noise) const {
+      if constexpr (NoiseBits != 0)
+        run.template store<Operand, true>(at, Run::pack::from_bits(bits + (noise >> (32 - NoiseBits))));
+    }
   };
 };
 
@@ -76,18 +86,20 @@ struct moment_form<state_size::quarter> {
   /// Where the steps of a block with no signs halve.
   static constexpr std::uint32_t knee = 16 * octave;
 
-  template <class Run, int Operand, int Scales>
+  template <class Run>
   struct reader {
     using pack = typename Run::pack;
     using words = typename Run::words;
 
-    const Run& run;
     std::uint32_t scale;
 
-    HALFAMP_DETAIL_INLINE reader(const Run& from, int block_number)
-        : run(from), scale(from.template load_block<Scales>(block_number) << 16) {}
+    template <int Scales>
+    HALFAMP_DETAIL_INLINE static reader of(const Run& run, int block_number) {
+      return {run.template load_block<Scales>(block_number) << 16};
+    }
 
-    [[nodiscard]] HALFAMP_DETAIL_INLINE pack load(int at) const {
+    template <int Operand>
+    [[nodiscard]] HALFAMP_DETAIL_INLINE pack load(const Run& run, int at) const {
       const words codes = run.template load<Operand>(at);
       const std::uint32_t base = scale & ~sign_bit;
       if (scale >= sign_bit) {
@@ -104,31 +116,41 @@ struct moment_form<state_size::quarter> {
     }
   };
 
-  template <class Run, int Operand, int Scales>
+  template <class Run>
   class writer {
     using pack = typename Run::pack;
     using words = typename Run::words;
 
    public:
-    HALFAMP_DETAIL_INLINE writer(const Run& to, int block_number) : run_(to), block_(block_number) {}
-
-    HALFAMP_DETAIL_INLINE void store(int i, const pack& x, const words& noise) {
-      words bits = x.bits();
-      if (run_.has_padding()) bits.assign(bits & run_.inside(block_ * Run::packs_in_block + i));
-      top_bits_.assign(max(top_bits_, bits));
-      top_magnitude_.assign(max(top_magnitude_, bits & ~sign_bit));
-      bits_[i].assign(bits);
-      noise_[i].assign(noise);
+    template <int Operand>
+    HALFAMP_DETAIL_INLINE void take(const Run& run, int at, int i, const pack& x) {
+      bits_[i].assign(x.bits());
+      if (run.has_padding()) bits_[i].assign(bits_[i] & run.inside(at));
     }
 
-    HALFAMP_DETAIL_INLINE void finish() const {
-      const bool has_signs = run_.largest_in_block(top_bits_) >= sign_bit;
-      const std::uint32_t base = base_for(run_.largest_in_block(top_magnitude_), has_signs);
-      run_.template store_block<Scales>(block_, (has_signs ? base | sign_bit : base) >> 16);
-      HALFAMP_DETAIL_UNROLL
-      for (int i = 0; i < Run::packs_in_block; ++i)
-        run_.template store<Operand>(block_ * Run::packs_in_block + i,
-                                     code(bits_[i], noise_[i] >> (32 - step_shift), base, has_signs));
+    template <int Scales>
+    HALFAMP_DETAIL_INLINE void choose_scale(const Run& run, int block_number) {
+      // Only without signs are the largest bits the largest magnitude, which then needs no second search.
+      words top = bits_[0].part;
+      for (int i = 1; i < Run::packs_in_block; ++i) top.assign(max(top, bits_[i]));
+      std::uint32_t found = run.largest_in_block(top);
+      has_signs_ = found >= sign_bit;
+      if (Run::pack::isa::lanes == 1 || has_signs_) {
+        top.assign(bits_[0] & ~sign_bit);
+        for (int i = 1; i < Run::packs_in_block; ++i) top.assign(max(top, bits_[i] & ~sign_bit));
+        found = run.largest_in_block(top);
+      }
+      if (found > largest) {
+        found = largest;
+        for (words& bits : bits_) bits.assign(min(bits, (bits & sign_bit) | largest));
+      }
+      base_ = base_for(found, has_signs_);
+      run.template store_block<Scales>(block_number, (has_signs_ ? base_ | sign_bit : base_) >> 16);
+    }
+
+    template <int Operand>
+    HALFAMP_DETAIL_INLINE void store(const Run& run, int at, int i, const words& noise) const {
+      run.template store<Operand>(at, code(bits_[i], noise >> (32 - step_shift), base_, has_signs_));
     }
 
    private:
@@ -137,7 +159,7 @@ struct moment_form<state_size::quarter> {
 
     HALFAMP_DETAIL_INLINE static std::uint32_t base_for(std::uint32_t top, bool has_signs) {
       // The last code lies a step below a power of two. Half a step more leaves room for the base itself.
-      const std::uint32_t power = ((top < largest ? top : largest) + (3U << (step_shift - 1))) / octave * octave;
+      const std::uint32_t power = (top + (3U << (step_shift - 1))) / octave * octave;
       const std::uint32_t span = (has_signs ? 15 : 23) * octave, least = 4 * octave;  // the first step is normal
       return power > span + least ? power - span : least;
     }
@@ -149,13 +171,12 @@ struct moment_form<state_size::quarter> {
     }
 
     HALFAMP_DETAIL_INLINE static words plus_base(const words& magnitudes, std::uint32_t base) {
-      return (values<pack>{pack::from_bits(min(magnitudes, largest))} + pack::from_bits(base)).packed().bits();
+      return (values<pack>{pack::from_bits(magnitudes)} + pack::from_bits(base)).packed().bits();
     }
 
-    const Run& run_;
-    int block_;
-    words top_bits_ = 0, top_magnitude_ = 0;
-    words bits_[Run::packs_in_block], noise_[Run::packs_in_block];
+    words bits_[Run::packs_in_block];
+    std::uint32_t base_;
+    bool has_signs_;
   };
 };
 

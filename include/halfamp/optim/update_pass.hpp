@@ -82,11 +82,7 @@ struct update_tensor {
   template <class Run>
   HALFAMP_DETAIL_INLINE void operator()(const Run& run, no_result&) const {
     constexpr int kept = Run::signature::reads(first_moment_operand) ? Moments : 0;
-    if (!is_skipped) {
-      HALFAMP_DETAIL_UNROLL
-      for (int block = 0; block < run.blocks(); ++block)
-        update_block(run, block, std::make_integer_sequence<int, kept>{});
-    }
+    if (!is_skipped) update_run(run, std::make_integer_sequence<int, kept>{});
     if (zeroes_gradients) {
       HALFAMP_DETAIL_UNROLL
       for (int i = 0; i < run.packs(); ++i) run.template store<gradient_operand>(i, Run::pack::from_bits(0));
@@ -96,47 +92,74 @@ struct update_tensor {
  private:
   using moments = moment_form<Size>;
 
-  template <class Run, int Moment>
-  struct moment_access {
-    static constexpr int operand = first_moment_operand + Moment;
-
-    typename moments::template reader<Run, operand, operand + Moments> from;
-    typename moments::template writer<Run, operand, operand + Moments> to;
-
-    HALFAMP_DETAIL_INLINE moment_access(const Run& run, int block) : from(run, block), to(run, block) {}
+  /// What waits to be rounded.
+  template <class Run>
+  struct results {
+    typename Run::words weights[Run::packs_in_block], noise[Run::packs_in_block];
+    typename moments::template writer<Run> writers[Moments == 0 ? 1 : Moments];
   };
 
+  /// With vectors, a block is rounded while a later one is updated. Otherwise the CPU's queue would fill up with
+  /// instructions that wait for a quotient, or for a block's maximum, and its divider would stand idle.
   template <class Run, int... Moment>
-  HALFAMP_DETAIL_INLINE void update_block(const Run& run, int block, std::integer_sequence<int, Moment...>) const {
-    update_block<Run, Moment...>(run, block, moment_access<Run, Moment>{run, block}...);
+  HALFAMP_DETAIL_INLINE void update_run(const Run& run, std::integer_sequence<int, Moment...>) const {
+    constexpr int lag = Run::pack::isa::lanes > 1 ? 1 : 0, last_lag = Run::signature::block != 0 ? 2 * lag : lag;
+    constexpr unsigned places = 1U << last_lag;
+    results<Run> waiting[places];
+    const auto blocks = static_cast<unsigned>(run.blocks());
+    HALFAMP_DETAIL_UNROLL
+    for (unsigned now = 0; now < blocks + last_lag; ++now) {
+      const unsigned scaled = now - lag, rounded = now - last_lag;
+      if (now < blocks) update_block<Run, Moment...>(run, static_cast<int>(now), waiting[now % places]);
+      if (scaled < blocks)
+        (waiting[scaled % places].writers[Moment].template choose_scale<first_moment_operand + Moments + Moment>(
+             run, static_cast<int>(scaled)),
+         ...);
+      if (rounded < blocks) round_block<Run, Moment...>(run, static_cast<int>(rounded), waiting[rounded % places]);
+    }
   }
 
   HALFAMP_DETAIL_ANY_CALLEE
   template <class Run, int... Moment>
-  HALFAMP_DETAIL_INLINE void update_block(const Run& run, int block, moment_access<Run, Moment>&&... kept) const {
+  HALFAMP_DETAIL_INLINE void update_block(const Run& run, int block, results<Run>& out) const {
     using floats = values<typename Run::pack>;
+    [[maybe_unused]] const typename moments::template reader<Run> readers[max_moments] = {
+        moments::template reader<Run>::template of<first_moment_operand + Moments + Moment>(run, block)...};
+    HALFAMP_DETAIL_UNROLL
+    for (int i = 0; i < Run::packs_in_block; ++i) {
+      const int at = block * Run::packs_in_block + i;
+      const floats gradient = factor(floats{run.template load<gradient_operand>(at)});
+      floats weight = Run::signature::form::load(run, at);
+      floats moment[max_moments] = {readers[Moment].template load<first_moment_operand + Moment>(run, at)...};
+      HALFAMP_DETAIL_INLINE_CALL update(weight, gradient, +moment, info);
+      out.weights[i].assign(weight.packed().bits());
+      (out.writers[Moment].template take<first_moment_operand + Moment>(run, at, i, moment[Moment].packed()), ...);
+      if constexpr (Size != state_size::full) out.noise[i].assign(noise.bits(run, at, rounding.first));
+    }
+  }
+
+  template <class Run, int... Moment>
+  HALFAMP_DETAIL_INLINE void round_block(const Run& run, int block, const results<Run>& from) const {
     using form = typename Run::signature::form;
     constexpr int each = moments::noise_bits;
     HALFAMP_DETAIL_UNROLL
     for (int i = 0; i < Run::packs_in_block; ++i) {
       const int at = block * Run::packs_in_block + i;
-      const floats gradient = factor(floats{run.template load<gradient_operand>(at)});
-      floats weight = form::load(run, at);
-      floats moment[max_moments] = {kept.from.load(at)...};
-      HALFAMP_DETAIL_INLINE_CALL update(weight, gradient, +moment, info);
-
-      if constexpr (Size == state_size::full) {
-        const typename Run::words none = 0;
-        (kept.to.store(i, moment[Moment].packed(), none), ...);
-        form::store(run, at, weight.packed(), rounding, none);
-      } else {
-        const random_fields<typename Run::words> fields{noise, run.elements(at) + rounding.first};
-        (kept.to.store(i, moment[Moment].packed(), fields.template from<field_offset(Moment, each, each)>()), ...);
-        form::store(run, at, weight.packed(), rounding,
-                    fields.template from<field_offset(sizeof...(Moment), each, form::noise_bits)>());
-      }
+      (from.writers[Moment].template store<first_moment_operand + Moment>(
+           run, at, i, field<field_offset(Moment, each, each)>(from.noise[i])),
+       ...);
+      form::store(run, at, Run::pack::from_bits(from.weights[i]), rounding,
+                  field<field_offset(sizeof...(Moment), each, form::noise_bits)>(from.noise[i]));
     }
-    (kept.to.finish(), ...);
+  }
+
+  template <int Offset, class Words>
+  [[nodiscard]] HALFAMP_DETAIL_INLINE Words field(const Words& bits) const {
+    if constexpr (Size == state_size::full) {
+      return 0;
+    } else {
+      return noise.template field<Offset>(bits);
+    }
   }
 };
 

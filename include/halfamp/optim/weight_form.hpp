@@ -19,17 +19,24 @@ struct weight_rounding {
   std::uint32_t first = 0;
 };
 
-/// Brings finite magnitudes down to the one with the bits `Limit`, so that rounding cannot make them infinite.
+/// Brings a float's bits down to those of `Limit`, which lies in the highest octave, if it is finite. The lowest bit of
+/// the exponent tells that octave from infinities and NaNs, which only lose some of their payload.
 template <std::uint32_t Limit, class Words>
-HALFAMP_DETAIL_INLINE Words saturated_magnitudes(const Words& magnitudes) {
-  // Less the bits of infinity, the finite ones are the largest integers.
-  return min(magnitudes - 0x7f800000U, Limit - 0x7f800000U) + 0x7f800000U;
+HALFAMP_DETAIL_INLINE Words saturated_bits(const Words& bits) {
+  static_assert(Limit >> 23 == 0xfe);
+  return min(bits, (bits & 0x80800000U) | Limit);
 }
 
-/// The same for a format's range.
+/// Brings finite values within a format's range, so that rounding cannot make them infinite.
 template <dtype Format, class Pack>
 HALFAMP_DETAIL_INLINE Pack saturated(const Pack& x) {
-  return Pack::from_bits(saturated_magnitudes<+largest_bits<Format>>(x.magnitudes()) | (x.bits() & 0x80000000U));
+  if constexpr (Format == dtype::bfloat16) {
+    return Pack::from_bits(saturated_bits<+largest_bits<Format>>(x.bits()));
+  } else {
+    // Less the bits of infinity, the finite magnitudes are the largest integers.
+    const auto magnitudes = min(x.magnitudes() - 0x7f800000U, largest_bits<Format> - 0x7f800000U) + 0x7f800000U;
+    return Pack::from_bits(magnitudes | (x.bits() & 0x80000000U));
+  }
 }
 
 template <class Form, int Block, class... Operands>
@@ -43,11 +50,17 @@ HALFAMP_DETAIL_INLINE void store_weights(const Run& run, int at, const typename 
                                          const weight_rounding& rounding) {
   if constexpr (std::is_same_v<Weight, float>) {
     run.template store<weights_operand>(at, exact);
+  } else if constexpr (std::is_same_v<Weight, float16>) {
+    run.template store<weights_operand>(at, saturated<dtype::float16>(exact));
   } else {
-    auto value = saturated<dtype_of<Weight>>(exact);
-    if (std::is_same_v<Weight, bfloat16> && rounding.at_random)
-      value = round_stochastically(value, rounding.key, run.elements(at) + rounding.first);
-    run.template store<weights_operand>(at, value);
+    // Once saturated, not even a NaN can carry into the sign.
+    auto bits = saturated<dtype::bfloat16>(exact).bits();
+    if (rounding.at_random) {
+      bits.assign(bits + (random_bits(rounding.key, run.elements(at) + rounding.first) >> 16));
+    } else {
+      bits.assign(bits + 0x7fffU + (bits >> 16 & 1U));
+    }
+    run.template store<weights_operand, true>(at, Run::pack::from_bits(bits));
   }
 }
 
@@ -107,8 +120,7 @@ struct remainder_form {
   template <class Run>
   HALFAMP_DETAIL_INLINE static void store(const Run& run, int at, const typename Run::pack& exact,
                                           const weight_rounding&, const typename Run::words& noise) {
-    constexpr std::uint32_t largest = 0x7f7f7fffU >> noise_bits << noise_bits, quiet_nan = 0x7fc00000;
-    auto bits = saturated_magnitudes<largest>(min(exact.magnitudes(), quiet_nan)) | (exact.bits() & 0x80000000U);
+    auto bits = saturated_bits<(0x7f7f7fffU >> noise_bits << noise_bits)>(exact.bits());
     if constexpr (noise_bits != 0) bits.assign(bits + (noise >> (32 - noise_bits)));
     run.template store<weights_operand, true>(at, Run::pack::from_bits(bits + 0x8000U));
     run.template store<master_operand>(at, bits >> noise_bits);
