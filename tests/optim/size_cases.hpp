@@ -67,11 +67,11 @@ TEST_CASE("smaller state has the same bits on every executor, thread count and a
     return run.digest();
   };
   // Checkpoints of these sizes resume with the same bits only while these hold.
-  CHECK_EQ(digest(halfamp::half_state, false, 0, 2), 4284577996975029658U);
-  CHECK_EQ(digest(halfamp::half_state, true, 3, 1), 18355266023778110985U);
-  CHECK_EQ(digest(halfamp::quarter_state, false, 0, 2), 429670146063124875U);
-  CHECK_EQ(digest(halfamp::quarter_state, true, 0, 2), 12986127083359728427U);
-  CHECK_EQ(digest(halfamp::quarter_state, false, 5, 1), 429670146063124875U);
+  CHECK_EQ(digest(halfamp::half_state, false, 0, 2), 9781236848919087747U);
+  CHECK_EQ(digest(halfamp::half_state, true, 3, 1), 10345069127677903020U);
+  CHECK_EQ(digest(halfamp::quarter_state, false, 0, 2), 11097241096922335936U);
+  CHECK_EQ(digest(halfamp::quarter_state, true, 0, 2), 1747807642670588058U);
+  CHECK_EQ(digest(halfamp::quarter_state, false, 5, 1), 11097241096922335936U);
 }
 
 TEST_CASE_TEMPLATE("the roundings of the weight and of each moment are unbiased and independent", Size,

@@ -41,6 +41,8 @@ constexpr std::string_view name_of(state_size size) {
   return "unknown";
 }
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wshadow"  // g++ takes an enumerator for a second halfamp::bfloat16
 /// What an array of state holds. docs/state-size.md has the formulas. The numbers are stable.
 enum class state_format : std::uint8_t {
   float32,
@@ -52,6 +54,7 @@ enum class state_format : std::uint8_t {
   block_codes,
   block_scales,
 };
+#pragma GCC diagnostic pop
 
 /// The size of one element in bytes.
 constexpr std::size_t size_of(state_format format) {
