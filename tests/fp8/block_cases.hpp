@@ -64,6 +64,17 @@ TEST_CASE("block exponents are TransformerEngine's") {
   CHECK_EQ(result.get().amax, 896);
 }
 
+TEST_CASE("the exponent changes at the reference's very float, at every power of two") {
+  std::vector<float> values;
+  for (std::uint32_t exponent = 0; exponent < 255; ++exponent)
+    for (const std::uint32_t mantissa : {0x5fffffU, 0x600000U, 0x600001U, 0x600002U}) {  // 448 and 57344 are 1.75 × 2^n
+      values.push_back(test::from_bits<float>(exponent << 23 | mantissa));
+      values.resize(values.size() + 31);
+    }
+  test::check_blocks<test::e4m3>(values);
+  test::check_blocks<test::e5m2>(values);
+}
+
 TEST_CASE("blocks of every 16-bit input have the reference's bits, there and back") {
   test::check_blocks<test::e4m3>(test::every_pattern<halfamp::bfloat16>());
   auto halves = test::every_pattern<halfamp::float16>();

@@ -12,6 +12,18 @@ TEST_CASE("matrices of many tiles have the reference's bits, when their transpos
   for (const std::size_t offset : {0, 16, 63}) test::check_matrix<test::e4m3, halfamp::bfloat16>({512, 8300}, offset);
 }
 
+TEST_CASE("a matrix call that runs out of memory has written nothing") {
+  const auto exec = test::make_executor();
+  const test::buffer<float> source{std::vector(600, test::convert<float>(test::infinity))};
+  const auto transposed = test::zeros<test::e4m3>(600);
+  const test::buffer<int> flag{0};
+  const int failures = test::fail_each_allocation(
+      [&] { (void)halfamp::quantize(exec, source, nullptr, transposed, {300, 2}, {.set_if_nonfinite = flag.data()}); },
+      [&] { CHECK_EQ(transposed.values()[0] + flag.values()[0], 0); });
+  CHECK_GT(failures, 1);
+  CHECK_EQ(transposed.values()[0] + flag.values()[0], 449);
+}
+
 TEST_CASE("a recorder keeps two million steps in its fixed spans") {
   const auto exec = test::make_executor();
   const test::buffer<float> good{3}, bad{test::nan};

@@ -1,4 +1,5 @@
 // mpi_reducer between real processes. Every rank runs every case.
+#include <halfamp/fp8.hpp>
 #include <halfamp/interop/mpi.hpp>
 
 #include "support/executor.hpp"
@@ -152,4 +153,17 @@ TEST_CASE("misuse is refused on every rank") {
   const auto layout = world.rank == 1 ? gradients::replicated : gradients::sharded;
   CHECK_REFUSED("rank 1 with scale 8, divisor 1 and replicated", scaler_at(8).check({}, {}, over_all(layout)));
   CHECK_REFUSED("max_norm 2", scaler_at(8).check({}, {.max_norm = world.rank + 1}, over_all(gradients::sharded)));
+}
+
+TEST_CASE("FP8 scalers get the largest amax of any rank, in one collective") {
+  const auto exec = test::make_executor(1);
+  auto a = halfamp::make_delayed_scaler<halfamp::float8_e4m3>(exec);
+  auto b = halfamp::make_delayed_scaler<halfamp::float8_e5m2>(exec);
+  a.load({.amax = world.rank == world.size - 1 ? 8.0F : 2.0F});
+  b.load({.format = halfamp::dtype::float8_e5m2, .amax = world.rank == 0 ? 7.0F : 0.0F});
+  gathers = 0;
+  halfamp::update_all_across(exec, over_all(gradients::sharded), a, b);
+  CHECK_EQ(gathers, 1);
+  CHECK_EQ(a.scale(), 56);
+  CHECK_EQ(b.scale(), 8192);
 }

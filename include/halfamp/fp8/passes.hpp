@@ -68,12 +68,15 @@ template <dtype From, dtype To, class Pack>
 HALFAMP_DETAIL_INLINE Pack dequantized(const Pack& x, float inverse_scale) {
   constexpr float unrounded = 1 / (1 + 0.5F / (1 << encoding<From>::mantissa_bits));
   const Pack product = x * Pack::filled(inverse_scale), least = x * Pack::filled(mul(inverse_scale, unrounded));
-  return Pack::from_bits(select(is_below(+largest_bits<To>, least.magnitudes()), product.bits(),
+  // In sight of the largest float, clang's -ffast-math would see a test for infinity, and drop it.
+  return Pack::from_bits(select(is_below(opaque(+largest_bits<To>), least.magnitudes()), product.bits(),
                                 product.clamped(detail::bit_cast<float>(+largest_bits<To>)).bits()));
 }
 
 template <dtype From, dtype To>
-struct scale_from_fp8 : copy_values<From, To> {
+struct scale_from_fp8 {
+  using signatures = typename copy_values<From, To>::signatures;
+  using partial = no_result;
   float factor;
 
   template <class Run>
@@ -86,7 +89,8 @@ struct scale_from_fp8 : copy_values<From, To> {
 
 /// Multiplies in float and converts, and finds the source's amax on the way.
 template <dtype From, dtype To>
-struct scale_to_fp8 : copy_values<From, To> {
+struct scale_to_fp8 {
+  using signatures = typename copy_values<From, To>::signatures;
   using partial = amax_bits;
   float factor;
 
@@ -127,11 +131,7 @@ struct scale_to_fp8 : copy_values<From, To> {
 template <class Functor>
 struct with_factor {
   const float* factor;
-  HALFAMP_DETAIL_INLINE Functor operator()() const {
-    Functor functor;
-    functor.factor = *factor;
-    return functor;
-  }
+  HALFAMP_DETAIL_INLINE Functor operator()() const { return {*factor}; }
 };
 
 template <class Wide, class Fp8>
