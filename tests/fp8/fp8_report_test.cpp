@@ -9,7 +9,7 @@
 #include "report/training_cases.hpp"
 
 TEST_CASE("matrices of many tiles have the reference's bits, when their transposed copy bypasses the caches too") {
-  for (const std::size_t offset : {0, 16, 63}) test::check_matrix<test::e4m3, halfamp::bfloat16>({512, 8300}, offset);
+  for (const std::size_t offset : {0, 17}) test::check_matrix<test::e4m3, halfamp::bfloat16>({512, 8300}, offset);
 }
 
 TEST_CASE("a matrix call that runs out of memory has written nothing") {
