@@ -3,6 +3,7 @@
 #include "libtorch/optimizer_cases.hpp"
 #include "libtorch/recorder_cases.hpp"
 #include "libtorch/scaler_cases.hpp"
+#include "libtorch/state_size_cases.hpp"
 
 test::grad_scaler test::plain_scaler(double scale) { return grad_scaler{{.initial = scale}}; }
 

@@ -27,8 +27,8 @@ TEST_CASE("the kernels follow libtorch's current stream" *
 }
 
 TEST_CASE("optimizers from a file that g++ compiled get this file's kernels, and step on any device") {
-  CHECK_UNARY(halfamp::detail::aten::adamw_kind::make_for_cuda.load() != nullptr);
-  CHECK_UNARY(halfamp::detail::aten::sgd_kind::make_for_cuda.load() != nullptr);
+  CHECK_UNARY(halfamp::detail::aten::adamw_kind::make_for_cuda[0].load() != nullptr);
+  CHECK_UNARY(halfamp::detail::aten::sgd_kind::make_for_cuda[0].load() != nullptr);
   const auto here = test::with_gradient(test::tensor({12}, torch::kHalf));
   const auto on_host = test::with_gradient(test::tensor({16}).cpu());
   auto optimizer = test::plain_fused_descent({here, on_host});
@@ -37,6 +37,14 @@ TEST_CASE("optimizers from a file that g++ compiled get this file's kernels, and
   CHECK_EQ(scaler.last_verdict().norm, 5);
   CHECK_EQ(test::values(here), test::numbers{-3});
   CHECK_EQ(test::values(on_host), test::numbers{-4});
+}
+
+TEST_CASE("a file brings the kernels of the smaller sizes that it names, and no others") {
+  const auto weights = test::with_gradient(test::tensor({12}, torch::kBFloat16));
+  halfamp::libtorch::sgd{{weights}, 0.25, halfamp::half_state}.step();
+  CHECK_EQ(test::values(weights), test::numbers{-3});
+  CHECK_UNARY(halfamp::detail::aten::sgd_kind::make_for_cuda[1].load() != nullptr);
+  CHECK_UNARY(halfamp::detail::aten::sgd_kind::make_for_cuda[2].load() == nullptr);
 }
 
 TEST_CASE("a fused step follows libtorch's current stream" *

@@ -310,6 +310,8 @@ TEST_CASE("a CUDA parameter in a program with no .cu file is told what to add" *
   x.mutable_grad() = on_cuda();
   CHECK_REFUSED("add a .cu file with the line #include <halfamp/interop/libtorch.hpp>",
                 halfamp::libtorch::adamw{{x}}.step());
+  CHECK_REFUSED("make the optimizer with half_state in a .cu file",
+                halfamp::libtorch::adamw{{x}, {}, halfamp::half_state}.step());
 }
 
 TEST_CASE_TEMPLATE("a scaler only reads a fused optimizer's gradients, and steps as libtorch does after clipping", Pair,

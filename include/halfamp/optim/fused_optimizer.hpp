@@ -196,6 +196,19 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule,
     commit();
   }
 
+  template <class Weight, class Gradient>
+  HALFAMP_DETAIL_APART std::size_t insert(detail::parameter&& added) {
+    const detail::call_scope call{engine()};
+    detail::require_not_capturing(state().exec, "a tensor is being added to an optimizer");
+    state().require_own_weights("add");
+    if (resumed_empty_)
+      detail::fail(detail::describe(added.weights), " is added after set_steps, so it would count its steps from 0: ",
+                   "add the tensors first, and then call set_steps");
+    added.moments = detail::moments_needed_by(groups_[added.options.group].rule());
+    plan_.template offer<Weight, Gradient>(state().size);
+    return state().add(std::move(added), detail::master_filler<detail::engine_t<Executor>, Weight, Size>());
+  }
+
  private:
   friend detail::access;
   friend detail::add_forms<fused_optimizer>;
@@ -219,19 +232,6 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule,
     state().require_own_weights(call);
     state().parameters.require_apart();
     return detail::master_rows(state().parameters.all());
-  }
-
-  template <class Weight, class Gradient>
-  HALFAMP_DETAIL_APART std::size_t insert(detail::parameter&& added) {
-    const detail::call_scope call{engine()};
-    detail::require_not_capturing(state().exec, "a tensor is being added to an optimizer");
-    state().require_own_weights("add");
-    if (resumed_empty_)
-      detail::fail(detail::describe(added.weights), " is added after set_steps, so it would count its steps from 0: ",
-                   "add the tensors first, and then call set_steps");
-    added.moments = detail::moments_needed_by(groups_[added.options.group].rule());
-    plan_.template offer<Weight, Gradient>(state().size);
-    return state().add(std::move(added), detail::master_filler<detail::engine_t<Executor>, Weight, Size>());
   }
 
   /// All that can be refused, or run out of memory.

@@ -64,7 +64,7 @@ class optimizer_state {
     }
     parameters.add(std::move(added), tied, [&](const parameter& tensor) {
       for (int slot = 0; slot < average_slot; ++slot) {
-        if (tensor.given(slot) != nullptr && tensor.options.keep_contents) continue;
+        if (tensor.is_lent(slot) || (tensor.given(slot) != nullptr && tensor.options.keep_contents)) continue;
         if (slot == master_slot && tensor.has_float_master()) {
           fill_master(engine(), {{const_cast<void*>(tensor.weights.data), tensor.array(slot)}, tensor.weights.count});
         } else {
@@ -190,7 +190,7 @@ class optimizer_state {
     const parameter::buffer_list given = tensor.buffers(false);
     for (const parameter::buffer& buffer : given) {
       detail::require_usable(exec, buffer.view);
-      if (!is_trainable(buffer.view.type))
+      if (!is_trainable(buffer.view.type) && buffer.role != std::string_view{"state"})
         fail("an optimizer cannot take ", describe(buffer.view), " as ", buffer.role,
              ": give float32, float16 or bfloat16");
       for (const parameter::buffer* other = given.begin(); other != &buffer; ++other)
@@ -241,9 +241,9 @@ class optimizer_state {
   }
 
   HALFAMP_DETAIL_APART tensor_state allocate_for(const parameter& tensor) {
-    tensor_state state;
+    tensor_state state = tensor.state;
     for (int slot = 0; slot < state_slots; ++slot) {
-      if (!(slot == average_slot ? average.is_kept() : tensor.needs(slot))) continue;
+      if (tensor.is_lent(slot) || !(slot == average_slot ? average.is_kept() : tensor.needs(slot))) continue;
       auto* own = reinterpret_cast<std::byte*>(tensor.given(slot));
       state.arrays[slot] = own != nullptr ? std::shared_ptr<std::byte>{std::shared_ptr<std::byte>{}, own}
                                           : arena_.take(engine(), tensor, slot);

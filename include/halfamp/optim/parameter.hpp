@@ -74,6 +74,11 @@ struct parameter {
     return slot < first_scales_slot ? options.moments[static_cast<std::size_t>(slot - first_moment_slot)] : nullptr;
   }
 
+  /// Whether an array was in `state` before the tensor was added. It is used as it is, in any format.
+  [[nodiscard]] bool is_lent(int slot) const {
+    return array(slot) != nullptr && state.arrays[slot].use_count() == 0 && given(slot) == nullptr;
+  }
+
   struct buffer {
     const char* role;
     tensor_view view;
@@ -96,7 +101,7 @@ struct parameter {
       if (given(slot) != nullptr) {
         list.items[list.size++] = {slot == master_slot ? "master copy" : "moment",
                                    view_of(given(slot), weights.count, weights.name)};
-      } else if (with_state && array(slot) != nullptr) {
+      } else if (with_state ? array(slot) != nullptr : is_lent(slot)) {
         list.items[list.size++] = {"state", {array(slot), bytes_of(slot), dtype::float8_e5m2, weights.name}};
       }
     }

@@ -16,7 +16,8 @@ struct adamw_kind {
   using own_options = adamw_options;
   static constexpr const char *torch_name = "torch::optim::AdamW", *options_name = "torch::optim::AdamWOptions";
 
-  HALFAMP_DETAIL_VISIBLE static inline constinit cuda_maker<device_stepper<adamw_options>> make_for_cuda{nullptr};
+  /// By `state_size`.
+  HALFAMP_DETAIL_VISIBLE static inline constinit cuda_maker<device_stepper<adamw_options>> make_for_cuda[3]{};
 
   static adamw_options options_of(const torch_options& given) {
     if (given.amsgrad()) fail("amsgrad is set, which libtorch::adamw does not have: turn it off, or use ", torch_name);
@@ -30,7 +31,7 @@ struct adamw_kind {
 };
 
 #ifdef __CUDACC__
-inline const bool offers_cuda_adamw = offer<kernel_stepper<current_cuda, adamw_options>>(adamw_kind::make_for_cuda);
+inline const bool* const offers_cuda_adamw = &offers_cuda_steps<adamw_kind, state_size::full>;
 #endif
 
 }  // namespace detail::aten
@@ -38,7 +39,8 @@ inline const bool offers_cuda_adamw = offer<kernel_stepper<current_cuda, adamw_o
 namespace libtorch {
 
 /// A `torch::optim::AdamW` that steps in one pass over memory, and keeps float moments and a float master copy of
-/// float16 and bfloat16 parameters. It reads each gradient and each group's options anew in every step.
+/// float16 and bfloat16 parameters. It reads each gradient and each group's options anew in every step. A third
+/// argument, `half_state` or `quarter_state`, makes that state smaller.
 ///
 /// CUDA parameters are stepped on libtorch's current stream, and need a file that includes this header and that nvcc
 /// compiles. Refused: `amsgrad`, an `eps` of 0, sparse gradients, and other types or devices.

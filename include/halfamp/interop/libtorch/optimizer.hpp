@@ -12,8 +12,8 @@
 
 namespace halfamp::detail::aten {
 
-/// `Kind` ties libtorch's types to halfamp's: see adamw.hpp. The groups and `state()` are all that lasts between steps,
-/// so the caller may change either as with libtorch's own optimizer.
+/// `Kind` ties libtorch's types to halfamp's: see adamw.hpp. The groups, `state()` and a count for the random
+/// bits are all that lasts between steps, so the caller may change either as with libtorch's own optimizer.
 template <class Kind>
 class optimizer : public Kind::optimizer, public scaled_stepping {
   using base = typename Kind::optimizer;
@@ -23,14 +23,20 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
   using rule_type = decltype(rule_in<own_options>::rule_of(own_options{}));
 
  public:
-  /// Refuses bad options.
-  explicit optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups, torch_options initial = {})
-      : base(groups, std::move(initial)) {
+  /// Refuses bad options. `size` is `full_state`, `half_state`, `quarter_state` or a `state_size`.
+  template <size_choice Size = full_state_t>
+  explicit optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups, torch_options initial = {},
+                     Size size = {})
+      : base(groups, std::move(initial)), size_(size) {
     (void)options_of(*this);
+    with_state_size<Size>(size_, [&]<state_size Value>(fixed_state_size<Value>) { use_kernels<Value>(); });
+    if (make_for_cpu_ == nullptr)
+      fail("the state's size is ", static_cast<int>(size_), ": give full_state, half_state or quarter_state");
   }
 
-  explicit optimizer(std::vector<at::Tensor> tensors, torch_options initial = {})
-      : optimizer({torch::optim::OptimizerParamGroup{std::move(tensors)}}, std::move(initial)) {}
+  template <size_choice Size = full_state_t>
+  explicit optimizer(std::vector<at::Tensor> tensors, torch_options initial = {}, Size size = {})
+      : optimizer({torch::optim::OptimizerParamGroup{std::move(tensors)}}, std::move(initial), size) {}
 
   /// Updates each parameter that has a gradient, in one pass with no check, and returns the closure's loss. A refusal
   /// changes nothing. It is final since a `grad_scaler` steps without calling it.
@@ -44,9 +50,23 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
     return loss;
   }
 
-  /// Replaces all state. Refuses a checkpoint of other sizes or with bad options, and has then changed nothing.
+  void save(torch::serialize::OutputArchive& archive) const override {
+    base::save(archive);
+    archive.write("state_size", c10::IValue{std::string{name_of(size_)}});
+    archive.write("steps", c10::IValue{steps_});
+  }
+
+  /// Replaces all state. Refuses a checkpoint of other sizes, with another size of state or with bad options, and has
+  /// then changed nothing.
   void load(torch::serialize::InputArchive& archive) override {
     (void)options_of(*this);
+    c10::IValue size{"full_state"}, steps{0};  // libtorch's own files have neither
+    archive.try_read("state_size", size);
+    archive.try_read("steps", steps);
+    if (size.toStringRef() != name_of(size_))
+      fail("the checkpoint has ", size.toStringRef(), ", but this optimizer keeps ", name_of(size_),
+           ": make the optimizer with ", size.toStringRef());
+    const std::int64_t count = steps.toInt();
     // libtorch loses the state of a parameter that is listed twice, so each place gets a tensor of its own.
     base loaded{std::vector<torch::optim::OptimizerParamGroup>{}, torch_options{0}};
     for (const auto& group : this->param_groups())
@@ -62,6 +82,7 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
       states[each.key()] = std::move(saved);
     });
     this->state().swap(states);
+    steps_ = count;
     for (std::size_t i = 0; i < loaded.param_groups().size(); ++i)
       static_cast<torch_options&>(this->param_groups()[i].options()) =
           static_cast<const torch_options&>(loaded.param_groups()[i].options());
@@ -103,6 +124,18 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
     std::vector<stepped_tensor> tensors = {};
   };
 
+  template <state_size Size>
+  void use_kernels() {
+    make_for_cpu_ = []() -> std::unique_ptr<device_stepper<own_options>> {
+      return std::make_unique<kernel_stepper<current_cpu, own_options, fixed_state_size<Size>>>();
+    };
+#ifdef __CUDACC__
+    (void)&offers_cuda_steps<Kind, Size>;
+#endif
+  }
+
+  [[nodiscard]] auto make_for_cuda() const { return Kind::make_for_cuda[static_cast<std::size_t>(size_)].load(); }
+
   void require_steppable() const final {
     (void)options_of(*this);
     (void)steppable();
@@ -126,8 +159,12 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
       device_work& on = work.try_emplace(device, device_work{batch{device}}).first->second;
       members.push_back(enlist(each, groups[each.group], on));
     }
-    for (const auto& [device, on] : work) stepper_for(device).prepare(groups, on.tensors);
+    std::int64_t steps = steps_;
+    for (const auto& [device, on] : work)
+      for (const stepped_tensor& each : on.tensors) steps = std::max(steps, each.steps.least);
+    for (const auto& [device, on] : work) stepper_for(device).prepare(groups, on.tensors, steps);
     for (const auto& [device, on] : work) steppers_.at(device)->step(factor);
+    steps_ = steps + 1;
 
     for (member& each : members) tell_autograd(each);
     for (member& each : members) keep_state(each);  // views of one buffer share a version
@@ -175,7 +212,7 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
     return active;
   }
 
-  static void require_supported(const listed& each) {
+  void require_supported(const listed& each) const {
     const at::Tensor &parameter = each.parameter, &gradient = parameter.grad();
     const c10::ScalarType type = parameter.scalar_type();
     if (type != c10::kFloat && type != c10::kHalf && type != c10::kBFloat16)
@@ -184,9 +221,11 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
     if (parameter.layout() != c10::kStrided || gradient.layout() != c10::kStrided)
       fail(each.describe(), " is ", c10::str(parameter.layout()), " and its gradient ", c10::str(gradient.layout()),
            ": a sparse or opaque tensor cannot be stepped, so convert it with to_dense(), or use torch::optim::SGD");
-    if (parameter.is_cuda() && Kind::make_for_cuda.load() == nullptr)
-      fail(each.describe(), " is on ", parameter.device().str(), ", but this program has no CUDA kernels for it: add ",
-           "a .cu file with the line #include <halfamp/interop/libtorch.hpp>, and compile it with nvcc");
+    if (parameter.is_cuda() && make_for_cuda() == nullptr)
+      fail(each.describe(), " is on ", parameter.device().str(), ", but this program has no CUDA kernels for it: ",
+           size_ == state_size::full ? "add a .cu file with the line #include <halfamp/interop/libtorch.hpp>"
+                                     : concat("make the optimizer with ", name_of(size_), " in a .cu file"),
+           ", and compile it with nvcc");
     if (!parameter.is_cpu() && !parameter.is_cuda())
       fail(each.describe(), " is on ", parameter.device().str(), ": move it to the CPU or CUDA, or use ",
            Kind::torch_name);
@@ -198,14 +237,30 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
       fail(each.describe(), " is expanded, so its elements share memory: clone() it");
   }
 
-  static void require_fitting(own_state& kept, const listed& each) {
+  void require_fitting(own_state& kept, const listed& each) const {
     const auto moments = Kind::moments_of(kept);
-    for (std::size_t i = 0; i < moments.size(); ++i)
-      if (moments[i]->defined() && moments[i]->sizes() != each.parameter.sizes())
+    for (std::size_t i = 0; i < moments.size(); ++i) {
+      if (!moments[i]->defined()) continue;
+      if (moments[i]->sizes() != each.parameter.sizes())
         fail("the ", rule_type::moments[i], " of ", each.describe(), " has the sizes ", c10::str(moments[i]->sizes()),
              ": give state of the parameter's sizes, and load a model before its optimizer");
+      if (size_ == state_size::quarter) require_codes(*moments[i], kept.scales[i], rule_type::moments[i], each);
+    }
     if (const std::int64_t steps = Kind::steps_of(kept).least; steps < 0 || steps >> 62 != 0)
       fail(each.describe(), " has taken ", steps, " steps: give a count from 0 to below 2^62");
+  }
+
+  static void require_codes(const at::Tensor& codes, const at::Tensor& scales, std::string_view name,
+                            const listed& each) {
+    if (codes.scalar_type() != c10::kByte || !scales.defined() ||
+        scales.numel() != (codes.numel() + moment_block - 1) / moment_block)
+      fail("the ", name, " of ", each.describe(),
+           " was not made by quarter_state, whose moments cannot be edited: erase the parameter from state(), or use "
+           "half_state");
+    if (!(each.parameter.is_non_overlapping_and_dense() ? has_order_of(each.parameter, codes) : codes.is_contiguous()))
+      fail(each.describe(), " has the strides ", c10::str(each.parameter.strides()),
+           ", but quarter_state has coded its ", name, " for ", c10::str(codes.strides()),
+           ": keep the parameter's layout, or erase it from state()");
   }
 
   /// A copy that shares the tensors.
@@ -227,26 +282,52 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
     const auto moments = static_cast<std::size_t>(moments_needed_by(rule_in<own_options>::rule_of(group)));
     const step_range steps = moments != 0 ? Kind::steps_of(*next) : step_range{};
     Kind::count_step(*next);
-    tensor_options options{.keep_contents = true, .group = each.group};
-    for (std::size_t i = 0; i < moments; ++i) {
-      at::Tensor& moment = *Kind::moments_of(*next)[i];
-      moment =
-          moment.defined() ? laid_beside(weights, moment, c10::kFloat) : empty_beside(weights, c10::kFloat).zero_();
-      options.moments[i] = moment.data_ptr<float>();
-    }
-
-    at::Tensor& master = next->master;
-    const bool keeps_master = type != c10::kFloat && master.defined() && master.sizes() == weights.sizes();
-    master = type == c10::kFloat ? at::Tensor{} : laid_beside(weights, keeps_master ? master : weights, c10::kFloat);
-    if (master.defined()) options.master = master.data_ptr<float>();
-    const bool needs_sync = keeps_master && (parameter.is_inference() || stamp{parameter} != next->written);
+    const bool had_master = next->master.defined();
+    const auto count = static_cast<std::size_t>(weights.numel());
+    const tensor_view view{weights.data_ptr(), count, format_of(type), {}};
+    const detail::parameter layout{view, view, true, {}, size_, type != c10::kFloat, static_cast<int>(moments)};
+    const std::array<void*, average_slot> arrays = provide_arrays(*next, weights, layout);
+    const at::Tensor& master = next->master;
+    const bool needs_sync =
+        had_master && layout.has_float_master() && (parameter.is_inference() || stamp{parameter} != next->written);
 
     on.tensors.push_back({each.key(), each.position, weights.data_ptr(),
-                          on.gradients.dense(on.tensors.size()).data_ptr(), static_cast<std::size_t>(weights.numel()),
-                          format_of(type), options, steps, needs_sync});
+                          on.gradients.dense(on.tensors.size()).data_ptr(), count, view.type, each.group, arrays, steps,
+                          needs_sync});
     if (moments == 0 && !master.defined()) return {parameter, weights, nullptr};
     (void)this->state()[each.key()];
     return {parameter, weights, std::move(next)};
+  }
+
+  /// Makes or converts the arrays that `layout` calls for, and returns their addresses by slot.
+  static std::array<void*, average_slot> provide_arrays(own_state& state, const at::Tensor& weights,
+                                                        const detail::parameter& layout) {
+    std::array<void*, average_slot> arrays{};
+    const auto provide = [&](at::Tensor& array, const at::Tensor& like, int slot) {
+      const c10::ScalarType type = scalar_type_of(layout.format_of(slot));
+      array = array.defined() ? laid_beside(like, array, type) : empty_beside(like, type).zero_();
+      arrays[static_cast<std::size_t>(slot)] = array.data_ptr();
+    };
+    for (int i = 0; i < layout.moments; ++i) {
+      at::Tensor &moment = *Kind::moments_of(state)[static_cast<std::size_t>(i)],
+                 &scales = state.scales[static_cast<std::size_t>(i)];
+      if (layout.needs(first_scales_slot + i)) {
+        if (!moment.defined())
+          scales = weights.new_zeros({static_cast<std::int64_t>(layout.count_of(first_scales_slot))},
+                                     weights.options().dtype(c10::kBFloat16));
+        scales = scales.to(weights.device());
+        provide(scales, scales, first_scales_slot + i);
+      }
+      provide(moment, weights, first_moment_slot + i);
+    }
+
+    at::Tensor& master = state.master;
+    if (!layout.has_master || (master.defined() && (master.sizes() != weights.sizes() ||
+                                                    master.is_floating_point() != layout.has_float_master())))
+      master.reset();
+    if (!master.defined() && layout.has_float_master()) master = weights;
+    if (layout.has_master) provide(master, weights, master_slot);
+    return arrays;
   }
 
   device_stepper<own_options>& stepper_for(c10::Device device) {
@@ -255,8 +336,7 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
     for (const auto& group : this->param_groups()) parameters += group.params().size();
     if (chosen && chosen->size() <= 2 * parameters) return *chosen;  // else most of those that it remembers are gone
     const c10::DeviceGuard on_device{device};
-    chosen =
-        device.is_cpu() ? std::make_unique<kernel_stepper<current_cpu, own_options>>() : Kind::make_for_cuda.load()();
+    chosen = device.is_cpu() ? make_for_cpu_() : make_for_cuda()();
     return *chosen;
   }
 
@@ -280,6 +360,10 @@ class optimizer : public Kind::optimizer, public scaled_stepping {
     }
   }
 
+  state_size size_;
+  /// The steps so far, which choose the random bits of the next.
+  std::int64_t steps_ = 0;
+  std::unique_ptr<device_stepper<own_options>> (*make_for_cpu_)() = nullptr;
   std::unordered_map<c10::Device, std::unique_ptr<device_stepper<own_options>>> steppers_;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <halfamp/interop/libtorch/stamp.hpp>
+#include <halfamp/optim/parameter.hpp>
 
 #include <ATen/ops/empty_strided.h>
 #include <torch/optim/optimizer.h>
@@ -15,8 +16,10 @@ struct with_master : State {
   with_master() = default;
   explicit with_master(const State& plain) : State(plain) {}
 
-  /// Undefined for float weights.
+  /// Floats, or the remainders of smaller state. Undefined for float weights.
   at::Tensor master;
+  /// For each moment of `quarter_state`. Its blocks follow the order that the moment has in memory.
+  std::array<at::Tensor, max_moments> scales;
   /// The parameter as the latest step left it.
   stamp written;
 
@@ -27,13 +30,34 @@ struct with_master : State {
   void serialize(torch::serialize::OutputArchive& archive) const override {
     State::serialize(archive);
     if (master.defined()) archive.write("master", c10::IValue{master});
+    for (std::size_t i = 0; i < scales.size(); ++i)
+      if (scales[i].defined()) archive.write(concat("scales", i), c10::IValue{scales[i]});
   }
 
   void serialize(torch::serialize::InputArchive& archive) override {
     State::serialize(archive);
     if (c10::IValue saved; archive.try_read("master", saved)) master = saved.toTensor();
+    for (std::size_t i = 0; i < scales.size(); ++i)
+      if (c10::IValue saved; archive.try_read(concat("scales", i), saved)) scales[i] = saved.toTensor();
   }
 };
+
+inline c10::ScalarType scalar_type_of(state_format format) {
+  switch (format) {
+    case state_format::float32: return c10::kFloat;
+    case state_format::remainder16: return c10::kShort;
+    case state_format::remainder8: return c10::kChar;
+    case state_format::block_codes: return c10::kByte;
+    default: return c10::kBFloat16;
+  }
+}
+
+/// Whether two tensors of the same sizes have their elements in one order.
+inline bool has_order_of(const at::Tensor& weights, const at::Tensor& tensor) {
+  for (std::int64_t dim = 0; dim < weights.dim(); ++dim)
+    if (weights.size(dim) != 1 && tensor.stride(dim) != weights.stride(dim)) return false;
+  return true;
+}
 
 /// Memory with the elements in the order that these dense weights have them in. It is not initialised.
 inline at::Tensor empty_beside(const at::Tensor& weights, c10::ScalarType type) {
@@ -42,10 +66,8 @@ inline at::Tensor empty_beside(const at::Tensor& weights, c10::ScalarType type) 
 
 /// A tensor of the weights' sizes, or a copy of it if it has another order, type or device.
 inline at::Tensor laid_beside(const at::Tensor& weights, const at::Tensor& tensor, c10::ScalarType type) {
-  bool fits = tensor.scalar_type() == type && tensor.device() == weights.device() && !tensor._is_zerotensor() &&
-              !tensor.is_neg();
-  for (std::int64_t dim = 0; fits && dim < weights.dim(); ++dim)
-    fits = weights.size(dim) == 1 || tensor.stride(dim) == weights.stride(dim);
+  const bool fits = tensor.scalar_type() == type && tensor.device() == weights.device() && !tensor._is_zerotensor() &&
+                    !tensor.is_neg() && has_order_of(weights, tensor);
   return fits ? tensor : empty_beside(weights, type).copy_(tensor);
 }
 

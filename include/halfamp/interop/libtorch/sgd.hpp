@@ -16,7 +16,8 @@ struct sgd_kind {
   using own_options = sgd_options;
   static constexpr const char *torch_name = "torch::optim::SGD", *options_name = "torch::optim::SGDOptions";
 
-  HALFAMP_DETAIL_VISIBLE static inline constinit cuda_maker<device_stepper<sgd_options>> make_for_cuda{nullptr};
+  /// By `state_size`.
+  HALFAMP_DETAIL_VISIBLE static inline constinit cuda_maker<device_stepper<sgd_options>> make_for_cuda[3]{};
 
   static sgd_options options_of(const torch_options& given) {
     return {given.lr(), given.momentum(), given.dampening(), given.weight_decay(), given.nesterov()};
@@ -33,7 +34,7 @@ struct sgd_kind {
 };
 
 #ifdef __CUDACC__
-inline const bool offers_cuda_sgd = offer<kernel_stepper<current_cuda, sgd_options>>(sgd_kind::make_for_cuda);
+inline const bool* const offers_cuda_sgd = &offers_cuda_steps<sgd_kind, state_size::full>;
 #endif
 
 }  // namespace detail::aten

@@ -18,13 +18,15 @@ struct step_range {
 /// A parameter in one step. All its arrays are dense, and have their elements in one order.
 struct stepped_tensor {
   const void* identity;
+  /// It chooses the random bits.
   std::size_t position;
   void* weights;
   void* gradients;
   std::size_t count;
   dtype type;
-  /// Its group, master copy and moments.
-  tensor_options options;
+  std::size_t group;
+  /// By slot.
+  std::array<void*, average_slot> arrays;
   step_range steps;
   bool needs_sync;
 };
@@ -35,8 +37,9 @@ class device_stepper {
  public:
   virtual ~device_stepper() = default;
 
-  /// All that can be refused. It changes no weight and no moment.
-  virtual void prepare(std::span<const Options> groups, std::span<const stepped_tensor> tensors) = 0;
+  /// All that can be refused. It changes no weight and no moment. `steps` were taken before, and no tensor needs more.
+  virtual void prepare(std::span<const Options> groups, std::span<const stepped_tensor> tensors,
+                       std::int64_t steps) = 0;
   virtual void step(double factor) = 0;
 
   /// The parameters that it remembers, with those that were left out of the latest steps.
@@ -44,10 +47,10 @@ class device_stepper {
 };
 
 /// The optimizer inside holds only addresses and counts, so it is made anew when it cannot follow a change.
-template <class Current, class Options>
+template <class Current, class Options, class Size>
 class kernel_stepper final : public device_stepper<Options> {
  public:
-  void prepare(std::span<const Options> groups, std::span<const stepped_tensor> tensors) override {
+  void prepare(std::span<const Options> groups, std::span<const stepped_tensor> tensors, std::int64_t steps) override {
     const executor_type& exec = current_.get();
     const call_scope call{engine_of(exec)};
     if (engine_of(exec).capturing())
@@ -57,6 +60,7 @@ class kernel_stepper final : public device_stepper<Options> {
       bound = std::make_unique<binding>(exec, groups.front());
       bound->follow(groups, tensors);
     }
+    bound->set_counts(tensors, steps);
     bound_ = std::move(bound);
   }
 
@@ -66,6 +70,23 @@ class kernel_stepper final : public device_stepper<Options> {
  private:
   using executor_type = typename Current::executor_type;
   using rule_type = decltype(rule_in<Options>::rule_of(Options{}));
+
+  struct borrowing_optimizer : named_optimizer<executor_type, rule_type, Options, Size> {
+    using named_optimizer<executor_type, rule_type, Options, Size>::named_optimizer;
+
+    template <class T>
+    void borrow(const stepped_tensor& now) {
+      const std::string name = concat("parameter ", now.position);
+      detail::parameter added{{now.weights, now.count, now.type, name},
+                              {now.gradients, now.count, now.type, name},
+                              true,
+                              tensor_options{.group = now.group}};
+      for (std::size_t slot = 0; slot < now.arrays.size(); ++slot)
+        added.state.arrays[slot] = {std::shared_ptr<std::byte>{}, static_cast<std::byte*>(now.arrays[slot])};
+      added.saved_index = now.position;
+      this->template insert<T, T>(std::move(added));
+    }
+  };
 
   class binding {
    public:
@@ -83,7 +104,8 @@ class kernel_stepper final : public device_stepper<Options> {
         const auto known = index_by_identity_.find(now.identity);
         if (known == index_by_identity_.end()) return true;
         const stepped_tensor& was = entries_[known->second].added;
-        return was.count == now.count && was.type == now.type && was.options == now.options;
+        return was.count == now.count && was.type == now.type && was.position == now.position &&
+               was.group == now.group && was.arrays == now.arrays;
       });
     }
 
@@ -106,12 +128,26 @@ class kernel_stepper final : public device_stepper<Options> {
         }
       }
       place(tensors);
-      set_counts(tensors);
       auto& inside = access::inside(optimizer_);
       inside.parameters.require_apart();
       for (const stepped_tensor& now : tensors)
         if (now.needs_sync)
           inside.sync_masters_of(only(inside.parameters[index_of(now)].template row_with<master_row>()));
+    }
+
+    void set_counts(std::span<const stepped_tensor> tensors, std::int64_t all) {
+      bool changed = std::exchange(steps_, all) != all;
+      for (const stepped_tensor& now : tensors) {
+        std::int64_t& steps = entries_[index_of(now)].steps;
+        const std::int64_t wanted = std::clamp(steps, now.steps.least, now.steps.most);
+        if (std::exchange(steps, wanted) != wanted) changed = true;
+      }
+      if (!changed) return;
+      optimizer_.set_steps(all);
+      for (std::size_t i = 0; i < entries_.size(); ++i) {
+        entries_[i].steps = std::min(entries_[i].steps, all);  // a checkpoint may have turned the count back
+        optimizer_.set_tensor_steps(i, entries_[i].steps);
+      }
     }
 
     void step(double factor) {
@@ -126,6 +162,7 @@ class kernel_stepper final : public device_stepper<Options> {
                                                 list_reference{access::inside(optimizer_.gradients())}};
         optimizer_.step(decided.value);
       }
+      ++steps_;
       for (entry& each : entries_) each.steps += each.is_active ? 1 : 0;
     }
 
@@ -149,30 +186,14 @@ class kernel_stepper final : public device_stepper<Options> {
       for (std::size_t i = 0; i < entries_.size(); ++i) optimizer_.set_active(i, entries_[i].is_active);
       for (const stepped_tensor& now : tensors) {
         if (!index_by_identity_.try_emplace(now.identity, entries_.size()).second) continue;
-        with_trainable(now.type, [&]<class T>(T) {
-          return optimizer_.add(static_cast<T*>(now.weights), static_cast<T*>(now.gradients), now.count,
-                                concat("parameter ", now.position), now.options);
-        });
+        with_trainable(now.type, [&]<class T>(T) { optimizer_.template borrow<T>(now); });
         entries_.push_back({now});
       }
     }
 
-    void set_counts(std::span<const stepped_tensor> tensors) {
-      bool changed = false;
-      for (const stepped_tensor& now : tensors) {
-        std::int64_t& steps = entries_[index_of(now)].steps;
-        const std::int64_t wanted = std::clamp(steps, now.steps.least, now.steps.most);
-        if (std::exchange(steps, wanted) != wanted) changed = true;
-      }
-      if (!changed) return;
-      std::int64_t most = 0;
-      for (const entry& each : entries_) most = std::max(most, each.steps);
-      optimizer_.set_steps(most);
-      for (std::size_t i = 0; i < entries_.size(); ++i) optimizer_.set_tensor_steps(i, entries_[i].steps);
-    }
-
     executor_type exec_;
-    named_optimizer<executor_type, rule_type, Options> optimizer_;
+    borrowing_optimizer optimizer_;
+    std::int64_t steps_ = 0;
     /// By the optimizer's indices.
     std::vector<entry> entries_;
     std::unordered_map<const void*, std::size_t> index_by_identity_;
@@ -181,5 +202,13 @@ class kernel_stepper final : public device_stepper<Options> {
   Current current_;
   std::unique_ptr<binding> bound_;
 };
+
+#ifdef __CUDACC__
+/// A file that mentions it gives the whole program these kernels, before `main`.
+template <class Kind, state_size Size>
+inline const bool offers_cuda_steps =
+    offer<kernel_stepper<current_cuda, typename Kind::own_options, fixed_state_size<Size>>>(
+        Kind::make_for_cuda[static_cast<std::size_t>(Size)]);
+#endif
 
 }  // namespace halfamp::detail::aten
