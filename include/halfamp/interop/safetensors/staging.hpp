@@ -47,7 +47,9 @@ class staging {
         work(index, offset, bytes, buffer() + thread * cached_bytes);
       }
     };
-    const int threads = std::min(threads_, max_threads);
+    std::uint64_t total = 0;
+    for (std::size_t index = 0; index < count; ++index) total += size(index);
+    const int threads = total <= piece_bytes ? 1 : std::min(threads_, max_threads);
     if (threads <= 1) return run(0);
     const auto call = [](const void* context, std::size_t thread) { (*static_cast<decltype(&run)>(context))(thread); };
     team_->share(threads, static_cast<std::size_t>(threads), call, &run);
