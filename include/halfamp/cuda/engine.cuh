@@ -74,8 +74,10 @@ class cuda_engine final : public cuda_memory {
 
   template <class Make, class Finish>
   cuda_pass<Make, Finish> start_pass(const Make& make, const Finish& finish) {
-    auto* partials = reinterpret_cast<typename made_by<Make>::partial*>(scratch_.get() + max_partial_bytes);
-    return {make, finish, {reinterpret_cast<unsigned*>(scratch_.get()), partials, true, false}};
+    cuda_pass<Make, Finish> pass{make, finish, {reinterpret_cast<unsigned*>(scratch_.get()), nullptr, true, false}};
+    // Not through `made_by`, which nvcc 12.1 mistakes for another alias here.
+    pass.place.partials = reinterpret_cast<decltype(pass.place.partials)>(scratch_.get() + max_partial_bytes);
+    return pass;
   }
 
   /// Launches as many rows as the table holds, and returns the others.

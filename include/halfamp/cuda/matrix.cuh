@@ -82,7 +82,7 @@ class matrix_run {
   [[nodiscard]] HALFAMP_DETAIL_INLINE static constexpr int blocks() { return 1; }
 
   template <int Operand>
-  [[nodiscard]] __device__ __forceinline__ auto load(int) const {
+  __device__ __forceinline__ auto load(int) const {
     static_assert(Operand == 0);
     return decode<typename Signature::template at<0>, pack>(held_, 1);
   }

@@ -48,7 +48,7 @@ class cuda_run {
   [[nodiscard]] __device__ __forceinline__ bool has_padding() const { return begin_ != 0 || end_ != shape::span; }
 
   template <int Operand>
-  [[nodiscard]] __device__ __forceinline__ auto load(int at) const {
+  __device__ __forceinline__ auto load(int at) const {
     bits<Operand> lane[lanes];
     held_[at][Operand].to_lanes(lane);
     return decode<operand<Operand>, pack>(lane, 1);
