@@ -123,4 +123,13 @@ void bare_accumulate(const std::vector<bare_tensor>& tensors, int variant) {
   variants[variant](tensors);
 }
 
+void bare_add(void* ours, void* theirs, float* sums, std::size_t count, std::size_t element_bytes) {
+  for (std::size_t i = 0; i + width / 4 <= count; i += width / 4) {
+    const std::size_t byte = i * element_bytes / width * width;
+    __builtin_prefetch(at(ours, byte + 1024));
+    __builtin_prefetch(at(sums, i * 4 + 2048));
+    *at(sums, i * 4) = *at(ours, byte) | *at(theirs, byte);
+  }
+}
+
 }  // namespace bench

@@ -31,4 +31,7 @@ void bare_update(const std::vector<bare_tensor>& tensors, int variant);
 /// Reads the gradients, and reads and writes `state[0]`. Its variants are the update's.
 void bare_accumulate(const std::vector<bare_tensor>& tensors, int variant);
 
+/// Reads two ranks' gradients, and writes as many floats, on one thread.
+void bare_add(void* ours, void* theirs, float* sums, std::size_t count, std::size_t element_bytes);
+
 }  // namespace bench

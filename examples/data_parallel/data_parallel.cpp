@@ -1,5 +1,7 @@
-// The demo's float16 run on any number of MPI ranks: each takes a share of every batch, and all take the same steps.
+// The demo's float16 run on any number of MPI ranks. Each takes a share of every batch, and of the optimizer's state.
 #include <halfamp/interop/mpi.hpp>
+#include <halfamp/interop/safetensors.hpp>
+#include <halfamp/sharded.hpp>
 
 #include "trainer.hpp"
 
@@ -7,69 +9,50 @@
 
 #include <cstdio>
 
-namespace {
-
-Batch share_of(const Batch& batch, int rank, int ranks) {
-  const Eigen::Index first = batch.images.cols() * rank / ranks, end = batch.images.cols() * (rank + 1) / ranks;
-  return {batch.images.middleCols(first, end - first), {batch.labels.begin() + first, batch.labels.begin() + end}};
-}
-
-/// Replaces each gradient with the mean over all ranks, summed in float. `weight` is this rank's part in that mean.
-void average_gradients(Network& network, float weight) {
-  network.for_each_parameter([&](const char*, Parameter& parameter) {
-    Matrix sum = parameter.gradient.load(network.exec) * weight;
-    MPI_Allreduce(MPI_IN_PLACE, sum.data(), static_cast<int>(sum.size()), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    parameter.gradient.store(network.exec, sum);
-  });
-}
-
-unsigned checksum_of(Network& network) {
-  uLong sum = 0;
-  network.for_each_parameter([&](const char*, Parameter& parameter) {
-    Tensor& value = parameter.value;
-    sum = crc32_z(sum, static_cast<const Bytef*>(value.data()), value.size() * size_of(value.type()));
-  });
-  return static_cast<unsigned>(sum);
-}
-
-void train(const Task& task, int epochs) {
-  int rank = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  const halfamp::mpi_reducer reducer{MPI_COMM_WORLD, halfamp::gradients::replicated};
+static void train(const Task& task, int epochs, int stop_at, const std::string& checkpoint) {
   const halfamp::autocast_guard<halfamp::float16> scope;
-  Trainer trainer{short_run_rule};
+  const halfamp::cpu_executor exec;
+  Network network{exec};
+  halfamp::loss_scaler scaler{exec, short_run_rule};
+  halfamp::sharded_optimizer opt{halfamp::sgd{exec, {.momentum = 0.9}}, halfamp::mpi_ranks{MPI_COMM_WORLD}};
+  network.for_each_parameter([&](const char* name, Parameter& p) {
+    opt.add(p.value.data(), p.value.type(), p.gradient.data(), p.gradient.type(), p.value.size(), name);
+  });
+  if (std::filesystem::exists(checkpoint)) halfamp::load_checkpoint(checkpoint, opt, scaler);
+
   Batches batches{task.train};
-
-  const int steps = epochs * batches.per_epoch();
-  for (int step = 0; step < steps; ++step) {
-    const Batch whole = batches.at(step), mine = share_of(whole, rank, reducer.ranks());
-    trainer.forward_and_backward(mine);
-    average_gradients(trainer.network,
-                      static_cast<float>(mine.labels.size()) / static_cast<float>(whole.labels.size()));
-    trainer.optimizer.set_lr(0.05 * (1 - static_cast<double>(step) / steps));
-    trainer.optimizer.step(trainer.scaler.check(trainer.optimizer.gradients(), {}, reducer));
-    trainer.scaler.update();
+  const int steps = epochs * batches.per_epoch(), begin = static_cast<int>(scaler.state().steps);
+  for (int step = begin; step < std::min(steps, stop_at); ++step) {
+    const Batch batch = batches.at(step, opt.rank(), opt.ranks());
+    const Tensor logits = network.forward(batch.images);
+    network.backward([&] {
+      const auto in_float = halfamp::disable_amp();
+      return cross_entropy(exec, logits, batch.labels, scaler.scale()).gradient.load(exec);
+    }());
+    opt.set_lr(0.05 * (1 - static_cast<double>(step) / steps));
+    opt.step(opt.reduce_and_check(scaler));
+    scaler.update();
   }
+  if (!checkpoint.empty()) halfamp::save_checkpoint(checkpoint, opt, scaler);
 
-  const auto state = trainer.scaler.state();
-  std::printf("rank %d of %d: accuracy %.2f%% on %s, %lld steps skipped, scale %.10g, weights' checksum %08x\n", rank,
-              reducer.ranks(), 100 * accuracy(trainer.network, task.test), task.name.c_str(),
-              static_cast<long long>(state.skipped_steps), state.scale, checksum_of(trainer.network));
+  std::printf("rank %d of %d: steps %d to %d, %d skipped, accuracy %.2f%% on %s\n", opt.rank(), opt.ranks(), begin,
+              static_cast<int>(scaler.state().steps), static_cast<int>(scaler.state().skipped_steps),
+              100 * accuracy(network, task.test), task.name.c_str());
 }
-
-}  // namespace
 
 int main(int argc, char** argv) {
   CLI::App app{"Trains the demo's network on every rank that mpirun starts."};
-  std::string folder;
-  int epochs = 3;
+  std::string folder, checkpoint;
+  int epochs = 3, stop_at = INT_MAX;
   app.add_option("--data", folder, "A folder with Fashion-MNIST's four files, gzipped or not");
   app.add_option("--epochs", epochs, "Passes over the data")->capture_default_str()->check(CLI::Range(1, 1000));
+  app.add_option("--checkpoint", checkpoint, "Resume from this file if it is there, and save to it at the end");
+  app.add_option("--stop-at", stop_at, "End early, after this step");
   CLI11_PARSE(app, argc, argv);
 
   MPI_Init(nullptr, nullptr);
   try {
-    train(load_task(folder), epochs);
+    train(load_task(folder), epochs, stop_at, checkpoint);
   } catch (const std::exception& problem) {
     std::fprintf(stderr, "error: %s\n", problem.what());
     MPI_Abort(MPI_COMM_WORLD, 1);

@@ -1,11 +1,11 @@
-if not have_mpi
+if not have_mpi or not halfamp_checkpoints_dep.found()
   subdir_done()
 endif
 
 data_parallel = executable(
   'data_parallel',
   'data_parallel.cpp',
-  dependencies: [trainer_dep, mpi_dep],
+  dependencies: [trainer_dep, mpi_dep, halfamp_checkpoints_dep],
   override_options: 'b_ndebug=true',
   build_by_default: false,
 )

@@ -32,13 +32,15 @@ class Batches {
 
   [[nodiscard]] int per_epoch() const { return (examples_->size() + size - 1) / size; }
 
-  Batch at(int step) {
+  /// Ranks each take a part of the batch.
+  Batch at(int step, int rank = 0, int ranks = 1) {
     if (const int epoch = step / per_epoch(); epoch != std::exchange(epoch_, epoch)) {
       std::iota(order_.begin(), order_.end(), 0);
       std::shuffle(order_.begin(), order_.end(), std::mt19937(epoch));
     }
-    const int first = step % per_epoch() * size;
-    return gather(*examples_, std::span{order_}.subspan(first, std::min(size, examples_->size() - first)));
+    const int first = step % per_epoch() * size, count = std::min(size, examples_->size() - first);
+    const int begin = count * rank / ranks, end = count * (rank + 1) / ranks;
+    return gather(*examples_, std::span{order_}.subspan(first + begin, end - begin));
   }
 
  private:

@@ -1,13 +1,24 @@
-"""data_parallel.py MPIRUN EXAMPLE: two ranks reach the demo's accuracy, and end with the same bits."""
+"""data_parallel.py MPIRUN EXAMPLE: a run stops on two ranks, resumes on three, and reaches the demo's accuracy."""
 
 import re
 import subprocess
 import sys
+import tempfile
 
-output = subprocess.check_output([sys.argv[1], "-n", "2", sys.argv[2]], text=True)
-print(output)
-reports = dict(re.findall(r"rank (\d) of 2: (.*checksum \w{8})", output))
-assert sorted(reports) == ["0", "1"]
-assert reports["0"] == reports["1"]
-assert float(re.search(r"accuracy (\S+)%", output)[1]) >= 86
-assert " 0 steps skipped" not in output or "generated" in output
+
+def run(ranks: int, *arguments: str) -> str:
+    """Returns the report that every rank has given."""
+    output = subprocess.check_output([sys.argv[1], "-n", str(ranks), sys.argv[2], *arguments], text=True)
+    print(output)
+    reports = dict(re.findall(rf"rank (\d) of {ranks}: (.*)", output))
+    assert len(reports) == ranks and len(set(reports.values())) == 1
+    return str(reports["0"])
+
+
+with tempfile.TemporaryDirectory() as folder:
+    checkpoint = ["--checkpoint", f"{folder}/run.safetensors"]
+    assert run(2, *checkpoint, "--stop-at", "200").startswith("steps 0 to 200,")
+    report = run(3, *checkpoint)
+assert report.startswith("steps 200 to ")
+assert float(re.findall(r"accuracy (\S+)%", report)[0]) >= 86
+assert " 0 skipped" not in report or "generated" in report

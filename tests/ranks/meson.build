@@ -21,11 +21,12 @@ if have_mpi
   mpi_test = executable(
     'mpi_test',
     'mpi_test.cpp',
-    dependencies: [test_dep, mpi_dep],
+    dependencies: [test_dep, mpi_dep, halfamp_checkpoints_dep],
+    cpp_args: halfamp_checkpoints_dep.found() ? '-DWITH_CHECKPOINTS' : [],
     override_options: 'optimization=0',
     build_by_default: false,
   )
-  foreach ranks : ['1', '2', '4']
+  foreach ranks : ['1', '2', '3', '4']
     test(
       'mpi with ' + ranks,
       mpirun,
@@ -35,6 +36,14 @@ if have_mpi
       timeout: 120,
     )
   endforeach
+  if halfamp_checkpoints_dep.found()
+    once = {'env': mpi_env, 'suite': 'once', 'timeout': 300}
+    test('mpi killed while saving', find_program('killed.sh'), args: [mpirun.full_path(), mpi_test], kwargs: once)
+    test('mpi over tcp', find_program('namespaces.sh'), args: [mpirun.full_path(), mpi_test], kwargs: once)
+    test('mpi large share', mpirun, args: ['-n', '1', mpi_test, '--test-case=*2^31*', '--no-skip'], kwargs: once)
+  else
+    skipped_tests += 'sharded'
+  endif
 else
   skipped_tests += 'mpi'
 endif
@@ -46,15 +55,31 @@ if have_cuda
     nccl_dep = wheel_nccl_dep
   endif
 endif
+nccl_settings = {'override_options': ['optimization=plain', 'b_ndebug=true'], 'build_by_default': false}
 if nccl_dep.found()
-  nccl_test = executable(
-    'nccl_test',
-    'nccl_test.cu',
-    dependencies: [test_dep, nccl_dep],
-    override_options: ['optimization=plain', 'b_ndebug=true'],
-    build_by_default: false,
-  )
+  nccl_test = executable('nccl_test', 'nccl_test.cu', dependencies: [test_dep, nccl_dep], kwargs: nccl_settings)
   test('nccl', nccl_test, env: {'NCCL_SOCKET_IFNAME': 'lo'}, suite: ['gpu', 'once'], timeout: 300)
 else
   test('nccl', find_program('sh'), args: ['-c', 'echo "skipped: no nvcc or no NCCL"; exit 77'], suite: ['gpu', 'once'])
+endif
+
+if nccl_dep.found() and halfamp_checkpoints_dep.found()
+  on_mock = executable(
+    'sharded_on_mock',
+    'sharded_test.cu',
+    'nccl_mock.cu',
+    dependencies: [test_dep, halfamp_checkpoints_dep, nccl_dep.partial_dependency(compile_args: true, includes: true)],
+    kwargs: nccl_settings,
+  )
+  on_nccl = executable(
+    'sharded_on_nccl',
+    'nccl_processes.cu',
+    objects: on_mock.extract_objects('sharded_test.cu'),
+    dependencies: [test_dep, nccl_dep],
+    kwargs: nccl_settings,
+  )
+  test('cuda sharded', gpu_runner, args: on_mock, suite: 'cuda', timeout: 600)
+  test('nccl sharded', find_program('each_gpu.sh'), args: on_nccl, suite: ['gpu', 'once'], timeout: 300)
+else
+  skipped_tests += 'cuda sharded'
 endif

@@ -1,4 +1,4 @@
-// mpi_reducer between real processes. Every rank runs every case.
+// mpi_reducer and mpi_ranks between real processes. Every rank runs every case.
 #include <halfamp/fp8.hpp>
 #include <halfamp/interop/mpi.hpp>
 
@@ -25,7 +25,7 @@ const struct mpi_world {
 } world;
 
 int gathers = 0;
-bool spoil_gathers = false;
+bool spoil_gathers = false, spoil_sends = false;
 std::function<void()> during_gather;
 
 int heard = 0;
@@ -49,6 +49,15 @@ int MPI_Allgather(const void* mine, int sent, MPI_Datatype from, void* all, int 
   if (during_gather) during_gather();
   return PMPI_Allgather(mine, spoil_gathers ? -1 : sent, from, all, got, to, comm);
 }
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+int MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm, MPI_Request* request) {
+  return PMPI_Isend(data, spoil_sends ? -1 : count, type, to, tag, comm, request);
+}
+
+#ifdef WITH_CHECKPOINTS
+#include "ranks/sharded_cases.hpp"
+#endif
 
 TEST_CASE("mpirun has started as many ranks as it was asked to") {
   if (const char* expected = std::getenv("HALFAMP_TEST_RANKS"))

@@ -100,7 +100,7 @@ TEST_CASE("an aborted collective leaves no finite verdict, directly or in a repl
 
 TEST_CASE("the first check through a reducer allocates nothing on the device" * doctest::skip(!test::simulated)) {
   struct crowd : test::mirror {
-    [[nodiscard]] int ranks() const { return 8192; }
+    [[nodiscard]] int ranks() const { return 9600; }
   };
   const test::buffer<float> gradient{8};
   const auto allocations = [&](const auto& reducer) {

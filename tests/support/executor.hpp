@@ -95,12 +95,12 @@ class buffer {
   [[nodiscard]] std::size_t size() const { return size_; }
 
   void write(const std::vector<T>& values) const {
-    if (size_ != 0) copy(data_, values.data(), size_ * sizeof(T));
+    if (size_ != 0) test::copy(data_, values.data(), size_ * sizeof(T));
   }
 
   [[nodiscard]] std::vector<T> read() const {
     std::vector<T> values(size_);
-    if (size_ != 0) copy(values.data(), data_, size_ * sizeof(T));
+    if (size_ != 0) test::copy(values.data(), data_, size_ * sizeof(T));
     return values;
   }
 

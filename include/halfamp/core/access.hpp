@@ -26,4 +26,7 @@ struct access {
   }
 };
 
+/// A second door, for optim/sharded/ alone, which defines it.
+struct sharding;
+
 }  // namespace halfamp::detail

@@ -1,47 +1,91 @@
-// One verdict for all the ranks of an MPI communicator.
+// The ranks of an MPI communicator, for a sharded optimizer and for one verdict on all of them.
 #pragma once
 
 #include <halfamp/halfamp.hpp>
 
 #include <mpi.h>
 
+#include <span>
+#include <vector>
+
 namespace halfamp {
 
-/// The third argument of `loss_scaler::check` and `unscale`: one `MPI_Allgather` of host memory for each. It serves
-/// any executor, with no need for a CUDA-aware MPI. It does not own the communicator, and making one sends nothing.
+/// The second argument of `sharded_optimizer`. It sends host memory, so it serves any executor, with no need for a
+/// CUDA-aware MPI. It does not own the communicator, and making one sends nothing.
 ///
-/// A failed `MPI_Allgather` throws `halfamp::error`, whatever error handler the communicator has. For that, the first
-/// check on a communicator duplicates it. The duplicate serves all its reducers, and is freed with it.
-class mpi_reducer {
+/// A failed MPI call throws `halfamp::error`, whatever error handler the communicator has. For that, the first
+/// collective on a communicator duplicates it. The duplicate serves all of halfamp, and is freed with it.
+class mpi_ranks {
  public:
   /// Refused: MPI that is not running, MPI_COMM_NULL, and an intercommunicator.
-  mpi_reducer(MPI_Comm comm, gradients layout) : comm_(comm), layout_(detail::checked_layout(layout)) {
+  explicit mpi_ranks(MPI_Comm comm) : comm_(comm) {
     require_running();
     if (comm == MPI_COMM_NULL) detail::fail("comm is MPI_COMM_NULL: give a communicator that this rank belongs to");
     int is_inter = 0;
     require(MPI_Comm_test_inter(comm, &is_inter), "MPI_Comm_test_inter");
     if (is_inter != 0) detail::fail("comm is an intercommunicator: join its groups with MPI_Intercomm_merge");
     require(MPI_Comm_size(comm, &ranks_), "MPI_Comm_size");
+    require(MPI_Comm_rank(comm, &rank_), "MPI_Comm_rank");
   }
 
+  [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
-  [[nodiscard]] gradients layout() const { return layout_; }
 
   /// As `reducer_for` describes it. Waits for every rank.
   void all_gather(const void* mine, void* all, std::size_t bytes) const {
     require_running();
-    if (!std::in_range<int>(bytes)) detail::fail("bytes is ", bytes, ": MPI_Allgather takes less than 2^31");
-    const auto count = static_cast<int>(bytes);
+    const int count = count_of(bytes, "MPI_Allgather");
     require(MPI_Allgather(mine, count, MPI_BYTE, all, count, MPI_BYTE, duplicate()), "MPI_Allgather");
   }
 
+  /// As `ranks_for` describes it. Waits for the ranks that it has a message for, or from.
+  void all_to_all(std::span<const std::span<const std::byte>> to, std::span<const std::span<std::byte>> from) {
+    require_running();
+    MPI_Comm comm = duplicate();
+    const auto ranks = static_cast<std::size_t>(ranks_);
+    requests_.assign(2 * ranks, MPI_REQUEST_NULL);
+    const open_requests open{requests_};
+    // Each rank begins with its neighbour, so that they do not all send to one at once.
+    for (std::size_t turn = 0; turn < 2 * ranks; ++turn) {
+      const std::size_t other = (static_cast<std::size_t>(rank_) + turn) % ranks;
+      if (turn < ranks && !from[other].empty())
+        require(MPI_Irecv(from[other].data(), count_of(from[other].size(), "MPI_Irecv"), MPI_BYTE,
+                          static_cast<int>(other), 0, comm, &requests_[turn]),
+                "MPI_Irecv");
+      if (turn >= ranks && !to[other].empty())
+        require(MPI_Isend(to[other].data(), count_of(to[other].size(), "MPI_Isend"), MPI_BYTE, static_cast<int>(other),
+                          0, comm, &requests_[turn]),
+                "MPI_Isend");
+    }
+    require(MPI_Waitall(2 * ranks_, requests_.data(), MPI_STATUSES_IGNORE), "MPI_Waitall");
+  }
+
  private:
+  /// Takes back what a failure has left open, so that no later message lands in memory that has gone.
+  struct open_requests {
+    std::span<MPI_Request> receives_then_sends;
+
+    ~open_requests() {
+      for (std::size_t i = 0; i < receives_then_sends.size(); ++i) {
+        MPI_Request* request = &receives_then_sends[i];
+        if (*request == MPI_REQUEST_NULL) continue;
+        MPI_Cancel(request);
+        2 * i < receives_then_sends.size() ? MPI_Wait(request, MPI_STATUS_IGNORE) : MPI_Request_free(request);
+      }
+    }
+  };
+
+  static int count_of(std::size_t bytes, const char* call) {
+    if (!std::in_range<int>(bytes)) detail::fail("bytes is ", bytes, ": ", call, " takes less than 2^31");
+    return static_cast<int>(bytes);
+  }
+
   static void require_running() {
     int started = 0, ended = 0;
     MPI_Initialized(&started);
     MPI_Finalized(&ended);
     if (started == 0 || ended != 0)
-      detail::fail("MPI is not running: use an mpi_reducer between MPI_Init and MPI_Finalize");
+      detail::fail("MPI is not running: use mpi_ranks or an mpi_reducer between MPI_Init and MPI_Finalize");
   }
 
   /// MPI's default handler ends the program. A handler belongs to a communicator and so to all threads, which is why
@@ -91,8 +135,19 @@ class mpi_reducer {
   }
 
   MPI_Comm comm_;
+  int rank_ = 0, ranks_ = 0;
+  std::vector<MPI_Request> requests_;
+};
+
+/// The third argument of `loss_scaler::check` and `unscale`: one `MPI_Allgather` for each.
+class mpi_reducer : public mpi_ranks {
+ public:
+  mpi_reducer(MPI_Comm comm, gradients layout) : mpi_ranks(comm), layout_(detail::checked_layout(layout)) {}
+
+  [[nodiscard]] gradients layout() const { return layout_; }
+
+ private:
   gradients layout_;
-  int ranks_ = 0;
 };
 
 }  // namespace halfamp

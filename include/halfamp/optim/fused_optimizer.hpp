@@ -166,7 +166,7 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule,
   /// Every master copy, moment and average, in the order of `add`, to save or to load into. Does not wait, so on CUDA
   /// copy them on the executor's stream: `add` and `step` may still be writing them.
   [[nodiscard]] std::vector<state_array> state_arrays() const {
-    return detail::state_arrays_of<Rule>(state().parameters);
+    return detail::state_arrays_of<Rule>(state().parameters, detail::stored_names(state().parameters));
   }
 
   /// The same as floats. Refused unless the size is `full_state`.
@@ -211,6 +211,7 @@ class fused_optimizer : public detail::add_forms<fused_optimizer<Executor, Rule,
 
  private:
   friend detail::access;
+  friend detail::sharding;
   friend detail::add_forms<fused_optimizer>;
 
   [[nodiscard]] detail::optimizer_state<Executor, Size>& inside() const { return state(); }

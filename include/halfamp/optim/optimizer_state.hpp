@@ -185,21 +185,6 @@ class optimizer_state {
     return access::make<average_guard<Executor>>(exec, parameters, std::move(token));
   }
 
- private:
-  void require_usable(const parameter& tensor) const {
-    const parameter::buffer_list given = tensor.buffers(false);
-    for (const parameter::buffer& buffer : given) {
-      detail::require_usable(exec, buffer.view);
-      if (!is_trainable(buffer.view.type) && buffer.role != std::string_view{"state"})
-        fail("an optimizer cannot take ", describe(buffer.view), " as ", buffer.role,
-             ": give float32, float16 or bfloat16");
-      for (const parameter::buffer* other = given.begin(); other != &buffer; ++other)
-        if (overlap(buffer.view, other->view))
-          fail("the ", buffer.role, " and the ", other->role, " of ", describe(tensor.weights),
-               " overlap: give separate buffers");
-    }
-  }
-
   HALFAMP_DETAIL_APART void validate(const parameter& added) const {
     require_usable(added);
     const tensor_options& options = added.options;
@@ -216,6 +201,21 @@ class optimizer_state {
       if (options.moments[i] != nullptr)
         fail(describe(added.weights), " has a buffer for moment ", i, ", but this optimizer keeps ", added.moments,
              ": leave it out");
+  }
+
+ private:
+  void require_usable(const parameter& tensor) const {
+    const parameter::buffer_list given = tensor.buffers(false);
+    for (const parameter::buffer& buffer : given) {
+      detail::require_usable(exec, buffer.view);
+      if (!is_trainable(buffer.view.type) && buffer.role != std::string_view{"state"})
+        fail("an optimizer cannot take ", describe(buffer.view), " as ", buffer.role,
+             ": give float32, float16 or bfloat16");
+      for (const parameter::buffer* other = given.begin(); other != &buffer; ++other)
+        if (overlap(buffer.view, other->view))
+          fail("the ", buffer.role, " and the ", other->role, " of ", describe(tensor.weights),
+               " overlap: give separate buffers");
+    }
   }
 
   /// A tensor as it would be in other memory, with no state.

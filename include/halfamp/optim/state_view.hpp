@@ -56,8 +56,7 @@ inline std::string role_of(int slot, state_format format, std::span<const std::s
 }
 
 template <class Rule>
-std::vector<state_array> state_arrays_of(const parameter_list& parameters) {
-  const std::vector<std::string> names = stored_names(parameters);
+std::vector<state_array> state_arrays_of(const parameter_list& parameters, const std::vector<std::string>& names) {
   const std::vector<std::string_view> moments(std::begin(Rule::moments), std::end(Rule::moments));
   std::vector<state_array> arrays;
   for (std::size_t i = 0; i < names.size(); ++i) {

@@ -43,6 +43,9 @@ struct holding {
   team& ranks;
 };
 
+template <class Executor, class Rule, class Size>
+holding(fused_optimizer<Executor, Rule, Size>&, parameter_list&, team&) -> holding<Executor, Rule, Size>;
+
 /// For a call that is named `call`, and that changes a const optimizer in no way.
 template <executor Executor, class Rule, class Size>
 holding<Executor, Rule, Size> holding_of(const fused_optimizer<Executor, Rule, Size>& optimizer,

@@ -124,6 +124,7 @@ class loss_scaler {
 
  private:
   friend detail::access;
+  friend detail::sharding;
 
   [[nodiscard]] detail::scaler_inside<Scale> inside() const {
     return {&memory()->state, !counts_checks() || !record_.empty(), &engine()};

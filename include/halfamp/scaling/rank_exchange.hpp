@@ -60,11 +60,25 @@ class rank_exchange {
   template <executor Executor, class Scale, class Reducer>
   void judge(const Executor& exec, const tensor_list& tensors, const make_unscaling<Scale, measure>& make,
              const write_verdict<Scale>& write, Reducer& reducer) {
+    judge_by(exec, write, reducer, [&](write_record<Scale> record) {
+      const auto& list = access::inside(tensors);
+      if (record.settings.layout == gradients::replicated || !list || !list->has_replicated)
+        return engine_of(exec).reduce(rows_of(list), make, record);
+      engine_of(exec).reduce(select(*list, false), make, record);
+      record.is_replicated = true;
+      record.is_first = false;
+      engine_of(exec).reduce(select(*list, true), make, record);
+    });
+  }
+
+  /// The same, where `measure(write_record)` has this rank's record written.
+  template <executor Executor, class Scale, class Reducer, class Measure>
+  void judge_by(const Executor& exec, const write_verdict<Scale>& write, Reducer& reducer, const Measure& measure) {
     constexpr bool on_stream = gathers_on_stream<Reducer, Executor>;
     auto& engine = engine_of(exec);
     const call_scope call{engine};
     const int ranks = checked_ranks(reducer.ranks());
-    const rank_settings settings{0, make.inverse.divisor, write.limits.max_norm, write.limits.skip_above_norm,
+    const rank_settings settings{0, write.inverse.divisor, write.limits.max_norm, write.limits.skip_above_norm,
                                  checked_layout(reducer.layout())};
     if (!on_stream && engine.capturing())
       fail("this reducer works on the host, so a graph cannot capture it: use one that takes the stream, such as ",
@@ -74,18 +88,8 @@ class rank_exchange {
     auto* mine = reinterpret_cast<rank_record*>(
         engine.exchange_memory((1 + static_cast<std::size_t>(gathered)) * sizeof(rank_record)));
 
-    const auto measure_part = [&](std::span<const row<1>> rows, bool is_replicated, bool is_first) {
-      engine.reduce(
-          rows, make,
-          write_record<Scale>{mine, gathered, make.inverse.memory, settings, write.limits, is_replicated, is_first});
-    };
-    const auto& list = access::inside(tensors);
-    if (settings.layout == gradients::sharded && list && list->has_replicated) {
-      measure_part(select(*list, false), false, true);
-      measure_part(select(*list, true), true, false);
-    } else {
-      measure_part(rows_of(list), settings.layout == gradients::replicated, true);
-    }
+    measure(write_record<Scale>{mine, gathered, write.inverse.memory, settings, write.limits,
+                                settings.layout == gradients::replicated, true});
 
     if constexpr (on_stream) {
       reducer.all_gather(static_cast<const void*>(mine), static_cast<void*>(mine + 1), sizeof *mine, engine.stream());

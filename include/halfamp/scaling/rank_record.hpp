@@ -18,11 +18,13 @@ struct rank_settings {
   /// 0 for no limit.
   double skip_above_norm;
   gradients layout;
+  /// A hash of a sharded optimizer's tensors and options.
+  std::uint32_t setup = 0;
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE bool matches(const rank_settings& other) const {
     return to_bits(scale) == to_bits(other.scale) && to_bits(divisor) == to_bits(other.divisor) &&
            to_bits(max_norm) == to_bits(other.max_norm) && to_bits(skip_above_norm) == to_bits(other.skip_above_norm) &&
-           layout == other.layout;
+           layout == other.layout && setup == other.setup;
   }
 
   [[nodiscard]] std::string describe() const {
@@ -42,7 +44,7 @@ struct rank_record {
   std::uint64_t seal;
 
   [[nodiscard]] HALFAMP_DETAIL_INLINE std::uint64_t checksum() const {
-    std::uint64_t sum = mix(mix(static_cast<std::uint64_t>(settings.layout), sharded), replicated);
+    std::uint64_t sum = mix(mix(mix(static_cast<std::uint64_t>(settings.layout), settings.setup), sharded), replicated);
     sum = mix(mix(mix(sum, to_bits(settings.scale)), to_bits(settings.divisor)), to_bits(settings.max_norm));
     return mix(mix(sum, to_bits(settings.skip_above_norm)), is_flagged ? 1 : 0) | 1;
   }

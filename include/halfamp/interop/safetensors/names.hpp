@@ -2,11 +2,10 @@
 #pragma once
 
 #include <halfamp/interop/safetensors/header.hpp>
+#include <halfamp/optim/rule_settings.hpp>
 #include <halfamp/optim/state_view.hpp>
 
 namespace halfamp::detail::safetensors {
-
-inline std::string hex_of(unsigned char byte) { return {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]}; }
 
 /// JSON holds only UTF-8, so another byte becomes "\xff". So does a backslash before an x, which keeps names apart.
 inline std::string as_utf8(std::string_view name) {

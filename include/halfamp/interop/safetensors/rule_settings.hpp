@@ -1,79 +1,15 @@
-// A rule's settings in a file: by name for the built-in rules, and as bytes for a user's own.
+// A rule's settings in a file.
 #pragma once
 
 #include <halfamp/interop/safetensors/names.hpp>
-#include <halfamp/optim/adamw.hpp>
-#include <halfamp/optim/sgd.hpp>
 
 namespace halfamp::detail::safetensors {
 
-template <class T>
-struct bytes_of_type {
-  unsigned char at[sizeof(T)];
-};
-
-/// A constant expression only if the type holds no pointer or union, and the byte is no padding.
-template <class T>
-constexpr int through_type(std::size_t byte) {
-  const T value = __builtin_bit_cast(T, bytes_of_type<T>{});
-  return __builtin_bit_cast(bytes_of_type<T>, value).at[byte];
-}
-
-template <class T, std::size_t Byte>
-concept holds_number_at = requires { typename std::integral_constant<int, through_type<T>(Byte)>; };
-
-/// The bytes of a functor that mean the same in another process. One with a pointer in it has none.
-template <class T, std::size_t... Byte>
-std::vector<unsigned char*> numbers_in(T& functor, std::index_sequence<Byte...>) {
-  const bool is_number[] = {holds_number_at<T, Byte>...};
-  std::vector<unsigned char*> bytes;
-  for (std::size_t i = 0; i < sizeof(T); ++i)
-    if (is_number[i]) bytes.push_back(reinterpret_cast<unsigned char*>(std::addressof(functor)) + i);
-  return bytes;
-}
-
-/// Calls `use(name, setting)` with each double, each bool, and the bytes of each functor of the user's.
-template <class Use>
-struct settings_visitor {
-  const Use& use;
-  int functors = 0;
-
-  void operator()(adamw_rule& rule) {
-    use("beta1", rule.beta1);
-    use("beta2", rule.beta2);
-    use("eps", rule.eps);
-    use("coupled_decay", rule.coupled_decay);
-  }
-
-  void operator()(sgd_rule& rule) {
-    use("momentum", rule.momentum);
-    use("dampening", rule.dampening);
-    use("nesterov", rule.nesterov);
-  }
-
-  template <class Rule, class Around>
-  void operator()(wrapped_rule<Rule, Around>& wrapped) {
-    (*this)(wrapped.rule);
-    (*this)(wrapped.around);
-  }
-
-  template <class Functor>
-  void operator()(Functor& functor) {
-    const std::vector<unsigned char*> bytes = numbers_in(functor, std::make_index_sequence<sizeof(Functor)>{});
-    if (!bytes.empty()) use(concat("functor", functors++), bytes);
-  }
-};
-
-inline std::string json_of(const std::vector<unsigned char*>& bytes) {
-  std::string digits;
-  for (const unsigned char* byte : bytes) digits += hex_of(*byte);
-  return json_string(digits);
-}
+inline std::string json_of(const std::vector<unsigned char*>& bytes) { return json_string(text_of(bytes)); }
 
 template <class Rule>
 void write_settings(Rule rule, json_writer& group) {
-  const auto write = [&](std::string_view name, const auto& setting) { group.add(name, json_of(setting)); };
-  settings_visitor<decltype(write)>{write}(rule);
+  visit_settings(rule, [&](std::string_view name, const auto& setting) { group.add(name, json_of(setting)); });
 }
 
 // These say whether the stored value fits the setting.
@@ -95,11 +31,10 @@ inline bool read_setting(const json& stored, const std::vector<unsigned char*>& 
 template <class Rule>
 bool read_settings(const json& group, Rule& rule) {
   bool has_all = true;
-  const auto read = [&](std::string_view name, auto& setting) {
+  visit_settings(rule, [&](std::string_view name, auto& setting) {
     const json* stored = group.find(name);
     if (stored == nullptr || !read_setting(*stored, setting)) has_all = false;
-  };
-  settings_visitor<decltype(read)>{read}(rule);
+  });
   return has_all;
 }
 

@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+debian libopenmpi-dev openmpi-bin
+pypi torch numpy

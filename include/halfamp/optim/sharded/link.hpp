@@ -1,0 +1,142 @@
+// What a sharded optimizer needs from a communication library, and how it reaches that from either kind of memory.
+#pragma once
+
+#include <halfamp/cpu/executor.hpp>
+#include <halfamp/scaling/reducer.hpp>
+
+#include <span>
+#include <vector>
+
+namespace halfamp {
+namespace detail {
+
+using sends = std::span<const std::span<const std::byte>>;
+using receives = std::span<const std::span<std::byte>>;
+
+template <class T>
+concept talks_on_host = gathers_on_host<T> && requires(T& ranks, sends to, receives from) {
+  { ranks.all_to_all(to, from) } -> std::same_as<void>;
+};
+
+template <class T, class Executor>
+concept talks_on_stream =
+    gathers_on_stream<T, Executor> && requires(T& ranks, sends to, receives from, const Executor& exec) {
+      { ranks.all_to_all(to, from, exec.stream()) } -> std::same_as<void>;
+    };
+
+}  // namespace detail
+
+/// `mpi_ranks`, `nccl_ranks`, or a type with `int rank()`, `int ranks()`, a reducer's `all_gather`, and:
+///
+///     void all_to_all(std::span<const std::span<const std::byte>> to, std::span<const std::span<std::byte>> from);
+///
+/// It sends `to[r]` to each rank r and receives `from[r]` from it, and throws if it cannot. The two ends of a message
+/// agree on its size, which is at most 30 MiB. Some are empty, as a rank's own always are. Both calls get host memory,
+/// or both take a `cudaStream_t` last, get device memory and only queue their work.
+template <class T, class Executor>
+concept ranks_for = std::move_constructible<T> && requires(T& ranks) {
+  { ranks.rank() } -> std::convertible_to<int>;
+  { ranks.ranks() } -> std::convertible_to<int>;
+} && (detail::talks_on_host<T> || detail::talks_on_stream<T, Executor>);
+
+namespace detail {
+
+inline constexpr std::size_t max_sharding_ranks = 16384;
+
+template <executor Executor, class Ranks>
+class link {
+ public:
+  static constexpr bool on_stream = talks_on_stream<Ranks, Executor>;
+
+  link(const Executor& exec, Ranks ranks) : exec_(exec), ranks_(std::move(ranks)) {
+    const int own = ranks_.rank(), all = ranks_.ranks();
+    if (own < 0 || own >= all || std::cmp_greater(all, max_sharding_ranks))
+      fail("this is rank ", own, " of ", all, ": give 1 to ", max_sharding_ranks, " ranks, numbered from 0");
+    if constexpr (on_stream) require_same_device(ranks_, exec.device());
+    rank_ = static_cast<std::size_t>(own);
+    size_ = static_cast<std::size_t>(all);
+    if constexpr (goes_through_host) {
+      on_host_.resize(2 * (size_ - 1) * message_bytes());
+      to_.resize(size_);
+      from_.resize(size_);
+    }
+  }
+
+  [[nodiscard]] std::size_t rank() const { return rank_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+  /// The longest message. On the host, what arrives should still be in a cache when it is summed.
+  [[nodiscard]] std::size_t message_bytes() const {
+    const std::size_t part = (std::size_t{on_stream ? 30 : 15} << 20) / std::max<std::size_t>(size_ - 1, 1) / 512 * 512;
+    return on_stream ? part : std::min(part, std::size_t{1} << 20);
+  }
+
+  /// In the executor's memory.
+  void all_to_all(sends to, receives from) {
+    if (size_ == 1) return;
+    if constexpr (on_stream) {
+      ranks_.all_to_all(to, from, engine_of(exec_).stream());
+    } else if constexpr (goes_through_host) {
+      all_to_all_through_host(to, from);
+    } else {
+      ranks_.all_to_all(to, from);
+    }
+    engine_of(exec_).resume();
+  }
+
+  /// In host memory. Waits.
+  void gather_on_host(const void* mine, void* all, std::size_t bytes) {
+    auto& engine = engine_of(exec_);
+    const call_scope call{engine};
+    if constexpr (on_stream) {
+      std::byte* memory = engine.exchange_memory((1 + size_) * bytes);
+      engine.write(memory, mine, bytes);
+      engine.zero(memory + bytes, size_ * bytes);
+      all_gather(memory, memory + bytes, bytes, engine.stream());
+      engine.resume();
+      engine.read(all, memory + bytes, size_ * bytes);
+    } else {
+      all_gather(mine, all, bytes);
+      engine.resume();
+    }
+  }
+
+  // As a reducer.
+  [[nodiscard]] int ranks() const { return static_cast<int>(size_); }
+  [[nodiscard]] static gradients layout() { return gradients::sharded; }
+
+  template <class... Stream>
+    requires(sizeof...(Stream) == (on_stream ? 1 : 0))
+  void all_gather(const void* mine, void* all, std::size_t bytes, Stream... stream) {
+    ranks_.all_gather(mine, all, bytes, stream...);
+  }
+
+ private:
+  static constexpr bool goes_through_host = !on_stream && !std::is_same_v<Executor, cpu_executor>;
+
+  void all_to_all_through_host(sends to, receives from) {
+    memory_space& space = engine_of(exec_);
+    std::byte* next = on_host_.data();
+    const auto take = [&](std::size_t bytes) { return std::span{std::exchange(next, next + bytes), bytes}; };
+    for (std::size_t other = 0; other < size_; ++other) {
+      const std::span<std::byte> copy = take(to[other].size());
+      if (!copy.empty()) space.read(copy.data(), to[other].data(), copy.size());
+      to_[other] = copy;
+      from_[other] = take(from[other].size());
+    }
+    ranks_.all_to_all(sends{to_}, receives{from_});
+    space.resume();
+    for (std::size_t other = 0; other < size_; ++other)
+      if (!from[other].empty()) space.write(from[other].data(), from_[other].data(), from[other].size());
+  }
+
+  Executor exec_;
+  Ranks ranks_;
+  std::size_t rank_ = 0, size_ = 0;
+  std::vector<std::byte> on_host_;
+  std::vector<std::span<const std::byte>> to_;
+  std::vector<std::span<std::byte>> from_;
+};
+
+}  // namespace detail
+}  // namespace halfamp
