@@ -1,63 +1,13 @@
-// A small run that uses all that a checkpoint holds, and what else the cases share.
+// A small run that uses all that a checkpoint holds.
 #pragma once
 
-#include "support/executor.hpp"
-
-#include <halfamp/interop/safetensors.hpp>
-
-#include <fstream>
-#include <sstream>
+#include "checkpoint/files.hpp"
 
 namespace test {
-
-namespace fs = std::filesystem;
 
 inline const fs::path version_1_sample = HALFAMP_TESTS_FOLDER "/checkpoint/sample_v1.safetensors";
 inline const fs::path half_sample = HALFAMP_TESTS_FOLDER "/checkpoint/sample_v1_half.safetensors";
 inline const fs::path quarter_sample = HALFAMP_TESTS_FOLDER "/checkpoint/sample_v1_quarter.safetensors";
-
-/// A new folder, which is removed at the end.
-struct folder {
-  fs::path path = fs::temp_directory_path() / ("halfamp-checkpoint-" + std::to_string(std::random_device{}()));
-  fs::path file = path / "run.safetensors";
-
-  folder() { fs::create_directory(path); }
-  folder(const folder&) = delete;
-  folder& operator=(const folder&) = delete;
-  ~folder() { fs::remove_all(path); }
-
-  [[nodiscard]] std::ptrdiff_t files() const { return std::distance(fs::directory_iterator{path}, {}); }
-};
-
-inline std::string contents_of(const fs::path& file) {
-  std::ostringstream text;
-  text << std::ifstream{file, std::ios::binary}.rdbuf();
-  return text.str();
-}
-
-inline const fs::path& write(const fs::path& file, const std::string& contents) {
-  fs::remove(file);  // ext4 waits for the disk when a file is emptied and written anew
-  std::ofstream{file, std::ios::binary} << contents;
-  return file;
-}
-
-/// The bits of some memory of the executor's.
-inline std::string bits_at(const void* data, std::size_t bytes) {
-  std::string bits(bytes, '\0');
-  if (bytes != 0) copy(bits.data(), data, bytes);
-  return bits;
-}
-
-/// An optimizer's state as its public calls show it, with no help from a checkpoint.
-template <class Optimizer>
-std::map<std::string, std::string> state_of(const Optimizer& optimizer) {
-  std::map<std::string, std::string> state{{"steps", std::to_string(optimizer.steps())}};
-  for (const auto& array : optimizer.state_arrays()) state[array.name] = bits_at(array.data, array.bytes());
-  for (std::size_t i = 0; i < optimizer.gradients().size(); ++i)
-    state["steps of " + std::string{optimizer.gradients()[i].name}] +=
-        std::to_string(optimizer.tensor_steps(i)) + (optimizer.is_active(i) ? " active" : " inactive");
-  return state;
-}
 
 /// Weights that chase a target, which moves with the step. The loss is the sum of their squared distances from it.
 template <class T>
@@ -91,9 +41,6 @@ struct trainer_setup {
   double start = 1;
   halfamp::state_size size = halfamp::full_state;
 };
-
-using any_adamw = halfamp::adamw<executor, halfamp::state_size>;
-inline constexpr halfamp::state_size all_sizes[] = {halfamp::full_state, halfamp::half_state, halfamp::quarter_state};
 
 /// Changes each setting only once, so that a resumed run has it from the checkpoint alone.
 struct trainer {
@@ -166,13 +113,4 @@ struct trainer {
   }
 };
 
-/// The name of the first part in which two states differ.
-inline std::string difference(const std::map<std::string, std::string>& a,
-                              const std::map<std::string, std::string>& b) {
-  const auto [in_a, in_b] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
-  return in_a != a.end() ? in_a->first : in_b != b.end() ? in_b->first : "";
-}
-
 }  // namespace test
-
-#define CHECK_SAME_STATE(a, b) CHECK_EQ(test::difference(a, b), std::string{})

@@ -66,7 +66,7 @@ endif
 if nccl_dep.found() and halfamp_checkpoints_dep.found()
   on_mock = executable(
     'sharded_on_mock',
-    'sharded_test.cu',
+    'nccl_sharded_test.cu',
     'nccl_mock.cu',
     dependencies: [test_dep, halfamp_checkpoints_dep, nccl_dep.partial_dependency(compile_args: true, includes: true)],
     kwargs: nccl_settings,
@@ -74,7 +74,7 @@ if nccl_dep.found() and halfamp_checkpoints_dep.found()
   on_nccl = executable(
     'sharded_on_nccl',
     'nccl_processes.cu',
-    objects: on_mock.extract_objects('sharded_test.cu'),
+    objects: on_mock.extract_objects('nccl_sharded_test.cu'),
     dependencies: [test_dep, nccl_dep],
     kwargs: nccl_settings,
   )

@@ -1,7 +1,7 @@
 // A sharded run beside one process that is given the float sums. Every rank works out all ranks' gradients itself.
 #pragma once
 
-#include "checkpoint/trainer.hpp"
+#include "checkpoint/files.hpp"
 
 #include <halfamp/sharded.hpp>
 

@@ -3,6 +3,7 @@
 
 #include <halfamp/optim/team.hpp>
 
+#include <algorithm>
 #include <array>
 #include <vector>
 

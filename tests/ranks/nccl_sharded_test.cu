@@ -75,7 +75,7 @@ TEST_CASE("a sharded step waits for nothing, allocates nothing and can be captur
     run.plain_step(verdict);
 
     once([] { test::check(cudaStreamBeginCapture(test::stream, cudaStreamCaptureModeRelaxed)); });
-    CHECK_REFUSED("has to wait for the other ranks", run.sharded.gather_weights());
+    CHECK_REFUSED("has to wait for the other ranks", halfamp::save_checkpoint("never", run.sharded));
     verdict = run.sharded_step();
     once([&] {
       cudaGraph_t graph = nullptr;
