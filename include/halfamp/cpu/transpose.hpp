@@ -18,6 +18,7 @@ template <class Isa>
 struct shuffles;
 
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+// NOLINTBEGIN(bugprone-macro-parentheses): an attribute cannot have them
 #define HALFAMP_DETAIL_ZIP(widths, reg)                                    \
   asm("vpunpckl" widths HALFAMP_DETAIL_3 : "=" reg(low) : reg(a), reg(b)); \
   asm("vpunpckh" widths HALFAMP_DETAIL_3 : "=" reg(high) : reg(a), reg(b))
@@ -45,6 +46,7 @@ struct shuffles;
     }                                                                                                     \
     static void fence() { asm volatile("sfence" ::: "memory"); }                                          \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 HALFAMP_DETAIL_SHUFFLES(avx2_isa, HALFAMP_DETAIL_AVX2, "x", "vextracti128");
 HALFAMP_DETAIL_SHUFFLES(avx512_isa, HALFAMP_DETAIL_AVX512, "v", "vextracti32x4");

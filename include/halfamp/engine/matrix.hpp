@@ -47,11 +47,16 @@ struct block_tiles {
   }
 };
 
+template <class Signatures>
+struct only_signature;
+
 template <class Signature>
-Signature only_signature(one_of<Signature>);
+struct only_signature<one_of<Signature>> {
+  using type = Signature;
+};
 
 template <class Functor>
-using signature_of = decltype(only_signature(typename Functor::signatures{}));
+using signature_of = typename only_signature<typename Functor::signatures>::type;
 
 /// Its operands are the source, then a target if it has one, then one byte for each block if it has those. It uses the
 /// loads, the stores and the calls on blocks of a run, and nothing that tells where an element lies. Its result does
