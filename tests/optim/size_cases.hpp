@@ -139,6 +139,20 @@ TEST_CASE("a second moment far below its neighbours' never becomes zero under a 
   }
 }
 
+TEST_CASE("a NaN in a step with no check spoils its own weight, and not its neighbours") {
+  for (const auto size : test::smaller_sizes) {
+    test::small_adamw run{size, {.lr = 1e-3, .weight_decay = 0}, test::filled(128, 0)};
+    auto gradient = test::filled(128, 1);
+    gradient.back() = test::nan;
+    run.step(gradient);
+    run.step(test::filled(128, 1), 9);
+    std::vector<double> weights = run.exact();
+    CHECK(test::is_nan(weights.back()));
+    weights.pop_back();
+    CHECK_LT(test::largest_of(weights - test::filled(127, -0.01)), 0.003);
+  }
+}
+
 TEST_CASE("steps far below a bfloat16's spacing add up" * doctest::skip(test::simulated)) {
   for (const auto size : test::smaller_sizes) {
     test::small_adamw run{size, {.lr = 1e-6, .weight_decay = 0}, test::filled(512, 1)};

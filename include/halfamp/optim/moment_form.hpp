@@ -141,8 +141,9 @@ struct moment_form<state_size::quarter> {
         found = run.largest_in_block(top);
       }
       if (found > largest) {
-        found = largest;
-        for (words& bits : bits_) bits.assign(min(bits, (bits & sign_bit) | largest));
+        // A NaN clears its block. As a large value it would lift the least code, and with it the others' steps.
+        found = found > infinity ? 0 : largest;
+        for (words& bits : bits_) bits.assign(min(bits, (bits & sign_bit) | found));
       }
       base_ = base_for(found, has_signs_);
       run.template store_block<Scales>(block_number, (has_signs_ ? base_ | sign_bit : base_) >> 16);
@@ -154,8 +155,8 @@ struct moment_form<state_size::quarter> {
     }
 
    private:
-    /// Larger magnitudes, infinities and NaNs become this.
-    static constexpr std::uint32_t largest = 0x7f600000;
+    /// Larger magnitudes become `largest`.
+    static constexpr std::uint32_t largest = 0x7f600000, infinity = 0x7f800000;
 
     HALFAMP_DETAIL_INLINE static std::uint32_t base_for(std::uint32_t top, bool has_signs) {
       // The last code lies a step below a power of two. Half a step more leaves room for the base itself.
