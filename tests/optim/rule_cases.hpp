@@ -38,6 +38,16 @@ TEST_CASE("a user's own rule runs in the fused pass") {
   CHECK_EQ(weights.values(), std::vector<double>{7, 1, -5});
 }
 
+TEST_CASE("a moment may be named as one of the optimizer's own arrays") {
+  using namespace halfamp::detail;
+  using enum halfamp::state_format;
+  const std::string_view moments[] = {"average", "remainder", "average#"};
+  CHECK(role_of(first_moment_slot, float32, moments) == "average");
+  CHECK(role_of(average_slot, float32, moments) == "average##");
+  CHECK(role_of(master_slot, remainder8, moments) == "remainder#");
+  CHECK(role_of(master_slot, float32, moments) == "master");
+}
+
 namespace test {
 
 /// Leaves the elements whose gradient is zero alone, and keeps the others' weights above a floor.

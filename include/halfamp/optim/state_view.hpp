@@ -3,6 +3,7 @@
 
 #include <halfamp/optim/parameter_list.hpp>
 
+#include <algorithm>
 #include <set>
 #include <vector>
 
@@ -46,10 +47,13 @@ inline std::vector<std::string> stored_names(const parameter_list& parameters) {
   return names;
 }
 
-/// What follows the tensor's name and a dot in an array's name.
+/// What follows the tensor's name and a dot in an array's name. A moment keeps its name, even if that is "average".
 inline std::string role_of(int slot, state_format format, std::span<const std::string_view> moments) {
-  if (slot == master_slot) return format == state_format::float32 ? "master" : "remainder";
-  if (slot == average_slot) return "average";
+  if (slot == master_slot || slot == average_slot) {
+    std::string role = slot == average_slot ? "average" : format == state_format::float32 ? "master" : "remainder";
+    while (std::find(moments.begin(), moments.end(), role) != moments.end()) role += '#';
+    return role;
+  }
   const bool is_scales = slot >= first_scales_slot;
   return concat(moments[static_cast<std::size_t>(slot - (is_scales ? first_scales_slot : first_moment_slot))],
                 is_scales ? ".scales" : "");
