@@ -73,6 +73,10 @@ class Bodies(Case):
         self.assertEqual(operations(self.result.functions[0]), "Cast Cast MatMul Relu MatMul Cast")
         self.assertEqual(self.result.functions[0].value_info[0].type.tensor_type.elem_type, onnx.TensorProto.FLOAT16)
 
+    def test_a_cast_whose_type_the_call_gives_can_be_lowered(self):
+        function = FUNCTION + "F<kind>(a, v) => (b) {f = Cast<to: int = @kind>(a) b = MatMul(f, v)}"
+        self.assertEqual(self.agrees(model_of("y = m.F<kind = 1>(x, w)", function)), 1)
+
     def test_overloads_are_told_apart(self):
         model = model_of("h = m.F(x, w) y = m.F(h, w)", PRODUCTS + FUNCTION + "F(a, v) => (b) {b = Add(a, v)}")
         model.functions[0].overload = model.graph.node[1].overload = "products"

@@ -141,6 +141,7 @@ class onnx_writer {
     pb::AttributeProto& attribute = old == all.end() ? *all.Add() : *old;
     attribute.set_name(key);
     attribute.set_type(type);
+    attribute.clear_ref_attr_name();  // or a function's caller would still decide it
     return attribute;
   }
 
