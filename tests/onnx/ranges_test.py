@@ -63,6 +63,24 @@ class Ranges(Case):
                 x = np.float32([[4000, 1]])
                 self.assertLess(error(run(model, {"x": x})[0].ravel(), self.mended(model, x)), 1e-6)
 
+    def test_a_value_that_is_too_small_though_no_constant_is(self):
+        function = '<domain: "m", opset_import: ["": 18]> F(a, v) => (b) {b = MatMul(a, v)}'
+        weights = {"w": EYE, "v": 1e4 * EYE, "k": np.float32(2e-4), "large": np.float32(2.5e7)}
+        x = np.float32([[1, 2]])
+        for nodes in [
+            "m = MatMul(x, w) d = Div(m, large) y = MatMul(d, v)",
+            "m = MatMul(x, w) h = Mul(m, k) d = Mul(h, k) y = MatMul(d, v)",
+            "d = Gemm<alpha = 4e-8>(x, w) y = m.F(d, v)",
+        ]:
+            with self.subTest(nodes):
+                model = parse(f"{ROW} {{{nodes}}} {function}", imports=', "m": 1', **weights)
+                self.measure(model, {"x": x})
+                result = self.apply("convert", model, "--ranges", self.ranges)
+                self.assertIn("range is too small for the low type (d)", self.summary)
+                np.testing.assert_allclose(evaluate(result, {"x": x})[0], 4e-4 * x, rtol=2e-3)
+        self.measure(model, {"x": 0 * x})
+        self.assertEqual(types_of(self.apply("convert", model, "--ranges", self.ranges))["w"], "float16")
+
     def test_a_small_value_does_not_hide_a_large_one_of_the_same_name(self):
         header = '<domain: "m", opset_import: ["": 18, "m": 1]>'
         for inside in ["y = MatMul(x, w)", "h = m.G(x) y = MatMul(h, w)"]:

@@ -133,8 +133,7 @@ class node_classifier {
       if (counts(value, role)) found = misfits_.of(value);
     });
     g_.each_output(node, [&](value_id value, char role) {
-      const value_id cause = misfits_.beyond_range(value);
-      if (cause != no_id && counts(value, role)) found = {precision_reason::range_overflows, cause};
+      if (counts(value, role)) found = misfits_.of_range(value);
     });
     return found;
   }

@@ -33,9 +33,8 @@ class misfit_table {
   [[nodiscard]] misfit of(value_id value) const {
     using enum precision_reason;
     if (has(large_, value)) return {constant_overflows, named(large_[value])};
-    if (has(beyond_, value)) return {range_overflows, beyond_[value]};
-    if (has(small_, value)) return {constant_vanishes, named(small_[value])};
-    return {};
+    if (has(small_, value) && !has(beyond_, value)) return {constant_vanishes, named(small_[value])};
+    return of_range(value);
   }
 
   [[nodiscard]] misfit of_attributes(const node_record& node) const {
@@ -45,8 +44,12 @@ class misfit_table {
                                            : precision_reason::constant_vanishes};
   }
 
-  /// The measured value for whose sake a value is beyond the range, or `no_id`.
-  [[nodiscard]] value_id beyond_range(value_id value) const { return has(beyond_, value) ? beyond_[value] : no_id; }
+  /// By the measured ranges alone.
+  [[nodiscard]] misfit of_range(value_id value) const {
+    if (has(beyond_, value)) return {precision_reason::range_overflows, beyond_[value]};
+    if (has(below_, value)) return {precision_reason::range_vanishes, below_[value]};
+    return {};
+  }
 
  private:
   // Marks are empty until the first one is set, as they stay in most graphs.
@@ -127,24 +130,26 @@ class misfit_table {
       // A function's input is as large as its arguments, whatever else has its name.
       measured[value] = !g_.values[value].is_input;
       // A constant is known in full, and needs no margin.
-      const bool is_fixed = g_.values[value].data != no_id && !g_.values[value].is_input;
-      const std::uint64_t largest = to_bits(found->second.magnitude * options.range_margin);
-      if (!is_fixed && fit_of_magnitude(largest, low_) == constant_fit::overflows) seed(beyond_, value);
+      if (g_.values[value].data != no_id && !g_.values[value].is_input) continue;
+      const double seen = found->second.magnitude;
+      if (fit_of_magnitude(to_bits(seen * options.range_margin), low_) == constant_fit::overflows) seed(beyond_, value);
+      if (seen > 0 && fit_of_magnitude(to_bits(seen), low_) == constant_fit::vanishes) seed(below_, value);
     }
     for (const auto& entry : options.ranges) {
       if (ranges.at(entry.first).is_used) continue;
       fail("the ranges name '", printable(entry.first),
            "', but the graph has no such value; measure them on this graph");
     }
-    flow_.forward(
-        beyond_, [&](node_id id, value_id input, char role) { return carries(id, input, role); },
-        [&](value_id value) { return !measured[value] && keeps_size(value); });
+    const auto takes = [&](value_id value) { return !measured[value] && keeps_size(value); };
+    flow_.forward(beyond_, [&](node_id id, value_id input, char role) { return carries(id, input, role); }, takes);
+    // A sum with a small value need not be small, so that only passes into and out of bodies and functions.
+    flow_.forward(below_, [](node_id, value_id, char) { return false; }, takes);
   }
 
   const graph_store& g_;
   const value_flow& flow_;
   value_type low_;
-  value_marks large_, small_, beyond_;
+  value_marks large_, small_, beyond_, below_;
 };
 
 }  // namespace halfamp::detail

@@ -24,8 +24,8 @@ struct precision_options {
   /// The fewest elements of such a constant.
   std::size_t smallest_table = 16384;
   /// The largest magnitude seen for each value, by its name. A node stays float if it reads or writes a value whose
-  /// range, times the margin, passes the low type's. Values may be left out, but a name that the graph lacks is
-  /// refused.
+  /// range, times the margin, passes the low type's, or is so small that the low type loses its precision. Values
+  /// may be left out, but a name that the graph lacks is refused.
   std::map<std::string, double, std::less<>> ranges{};
   /// How many times larger a value may get than it was seen to be. At least 1.
   double range_margin = 2;

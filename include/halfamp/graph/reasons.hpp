@@ -32,6 +32,7 @@ enum class precision_reason : std::uint8_t {
   not_float32,
   unknown_type,
   range_overflows,
+  range_vanishes,
   phase,
   square,
   quantized,
@@ -77,6 +78,7 @@ constexpr std::string_view describe(precision_reason reason) {
     case not_float32: return "does not compute in float32";
     case unknown_type: return "has inputs or outputs of unknown type";
     case range_overflows: return "reads or writes a value whose range is too large for the low type";
+    case range_vanishes: return "reads or writes a value whose range is too small for the low type";
     case phase: return "computes a phase for Sin, Cos or Tan";
     case square: return "computes a square";
     case quantized: return "is part of a quantized operation";
