@@ -107,6 +107,7 @@ class Probes:
                 parts.append(part)
         result = self.add("Concat", *parts, *map(self.largest, values), axis=0)
         scope.node.extend(self.nodes)
+        scope.node.sort(key=lambda node: node.op_type != "Constant")  # a loop's new state starts from one
         self.nodes = outer
         return names + values, result
 

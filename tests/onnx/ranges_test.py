@@ -50,12 +50,15 @@ class Ranges(Case):
         product = "m = MatMul(a, w) b = Mul(m, tenth)"
         branch = "t() => (float[1,2] b) {a = Identity(x) " + product + "}"
         loop = "l(int64 i, bool go, float[1,2] a) => (bool on, float[1,2] b) {on = Identity(go) " + product + "}"
-        function = '<domain: "m", opset_import: ["": 18]> F(a, w, tenth) => (b) {' + product + "}"
+        header = '<domain: "m", opset_import: ["": 18]>'
+        function = f"{header} F(a, w, tenth) => (b) {{{product}}}"
+        looping = f"{header} F(x, w, tenth, count, c) => (y) {{y = Loop(count, c, x) <body = {loop}>}}"
         for nodes, functions in [
             (f"y = If(c) <then_branch = {branch}, else_branch = e() => (float[1,2] n) {{n = Neg(x)}}>", ""),
             (f"y = Loop(count, c, x) <body = {loop}>", ""),
             (f"y = Scan<num_scan_inputs = 1, body = s(float[2] a) => (float[2] b) {{{product}}}>(x)", ""),
             ("h = m.F(x, w, tenth) y = m.F(h, w, tenth)", function),
+            ("y = m.F(x, w, tenth, count, c)", looping),
         ]:
             with self.subTest(nodes):
                 weights = {"w": 20 * EYE, "tenth": np.float32(0.1), "c": np.array(True), "count": np.array(2)}
