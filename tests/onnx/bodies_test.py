@@ -77,6 +77,14 @@ class Bodies(Case):
         function = FUNCTION + "F<kind>(a, v) => (b) {f = Cast<to: int = @kind>(a) b = MatMul(f, v)}"
         self.assertEqual(self.agrees(model_of("y = m.F<kind = 1>(x, w)", function)), 1)
 
+    def test_a_function_that_only_calls_others_needs_no_standard_opset(self):
+        wrapper = '<domain: "m", opset_import: ["m": 1]> G(a, v) => (b) {b = m.F(a, v)}'
+        model = model_of("y = m.G(x, w)", PRODUCTS + wrapper)
+        self.assertEqual(self.agrees(model), 2)
+        self.assertEqual(self.result.functions[1], model.functions[1])
+        self.agrees(model, "--allow", "m::F")
+        self.assertEqual(operations(self.result.functions[1]), "Cast Cast F Cast")
+
     def test_overloads_are_told_apart(self):
         model = model_of("h = m.F(x, w) y = m.F(h, w)", PRODUCTS + FUNCTION + "F(a, v) => (b) {b = Add(a, v)}")
         model.functions[0].overload = model.graph.node[1].overload = "products"

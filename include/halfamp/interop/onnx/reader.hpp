@@ -115,8 +115,9 @@ class onnx_reader {
     function.scope = checked_id(source_->scopes.size());
     onnx_function& kept = source_->functions[function.index] = {function.scope, graph_of(proto)};
     const scope_reader body = open(kept.graph, nullptr);
-    // The passes know the operations as the model's opset has them.
-    if (standard_opset(proto.opset_import()) != g_.opset) scopes_.obstacles[body.id()] = precision_reason::unsupported;
+    // The passes know the operations as the model's opset has them. A function that only calls others names none.
+    const int opset = standard_opset(proto.opset_import());
+    if (opset != 0 && opset != g_.opset) scopes_.obstacles[body.id()] = precision_reason::unsupported;
     function.inputs = body.inputs();
     for (std::size_t i = 0; i < std::min(arguments.size(), function.inputs.size()); ++i) {
       if (g_.type(arguments[i]) != value_type::unknown) g_.values[function.inputs[i]].type = g_.type(arguments[i]);

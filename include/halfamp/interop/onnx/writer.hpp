@@ -90,6 +90,15 @@ class onnx_writer {
     finish(read.scope, graph);
     function.mutable_node()->Swap(graph.mutable_node());
     for (const pb::ValueInfoProto& info : graph.value_info()) add_declaration(function, info);
+    if (function.node_size() > source_.scopes[read.scope].nodes.size()) allow_casts(function);
+  }
+
+  void allow_casts(pb::FunctionProto& function) const {
+    const auto is_standard = [](const pb::OperatorSetIdProto& opset) { return is_default_domain(opset.domain()); };
+    if (std::any_of(function.opset_import().begin(), function.opset_import().end(), is_standard)) return;
+    pb::OperatorSetIdProto& opset = *function.add_opset_import();
+    opset.set_domain("");
+    opset.set_version(g_.opset);
   }
 
   void write_elements(value_id id, pb::TensorProto& tensor) const {
