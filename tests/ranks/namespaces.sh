@@ -31,7 +31,7 @@ nsenter --target $FAR --net --uts sh -c "$(up far 192.0.2.2)"
 
 export OMPI_MCA_plm=rsh OMPI_MCA_plm_rsh_agent="$self --agent" OMPI_MCA_btl=self,tcp
 export OMPI_MCA_oob_tcp_if_include=192.0.2.0/24 OMPI_MCA_btl_tcp_if_include=192.0.2.0/24
-"$1" --host 192.0.2.1,192.0.2.2 -n 2 "$2" '--test-case=*bits*,*checkpoint*'
+"$1" --host 192.0.2.1,192.0.2.2 -n 2 "$2" '--test-case=*one process*,*several*,*checkpoint*'
 read -r _ received _ < <(grep near: /proc/$$/net/dev)
 echo "$received bytes came over the link"
 ((received > 2000000))

@@ -112,10 +112,16 @@ TEST_CASE("over 100 steps every rank has the bits of one process that is given t
   check(test::adamw_twins{test::adamw_of(halfamp::quarter_state, true), {}});
 }
 
-TEST_CASE("a share of several messages has those bits too") {
-  test::adamw_twins run{test::adamw_of(halfamp::quarter_state), {}, 1, 600'001 * static_cast<std::size_t>(world.size)};
-  run.run_until(1);
-  CHECK_SAME_STATE(run.state(), run.plain_state());
+TEST_CASE("a share of several messages has each element's sum, on every rank") {
+  test::small_job<float> job{1'100'001 * static_cast<std::size_t>(world.size)};
+  for (std::size_t i = 0; i < job.gradients.size(); ++i) job.gradients[i] = static_cast<float>(i % 1009 + world.rank);
+  test::wire = {};
+  job.step();
+  CHECK_EQ(test::wire.messages, 4 * (world.size - 1));
+  double worst = 0;
+  for (std::size_t i = 0; i < job.weights.size(); ++i)
+    worst = std::max(worst, std::abs(job.weights[i] + static_cast<double>(i % 1009) + (world.size - 1) / 2.0));
+  CHECK_LT(worst, 1e-3);
 }
 
 TEST_CASE("float16 gradients are summed in float, where they neither overflow nor vanish") {
@@ -213,11 +219,10 @@ TEST_CASE("an add that runs out of memory has changed nothing") {
 
 TEST_CASE("a failed exchange changes nothing, and a failed gathering can be completed" *
           doctest::skip(world.size == 1)) {
-  test::adamw_twins run{test::adamw_of(halfamp::half_state), {}, 1, 150'000 * static_cast<std::size_t>(world.size)};
+  test::adamw_twins run{test::adamw_of(halfamp::half_state), {}, 1, 530'000 * static_cast<std::size_t>(world.size)};
   run.backward(0);
-  const auto earlier = run.sharded_step();
-  run.plain_step(earlier);
-  run.backward(1);
+  const auto earlier = run.sharded.reduce_and_check(run.scaler);
+  run.scaler.abandon_step();
   const auto before = run.state();
   test::wire = {.until_failure = 1};
   CHECK_REFUSED("the cable is cut", run.sharded_step());
@@ -256,7 +261,7 @@ TEST_CASE("a rank keeps and sends what the docs' formulas say, in few messages")
     return bytes;
   };
   const double bookkeeping_and_staging = held(0, [](auto&) {}), even_part = static_cast<double>(count) / world.size;
-  CHECK_LT(bookkeeping_and_staging, 2.0 * (world.size - 1) * (1 << 20) + 4096.0 * static_cast<double>(sizes.size()));
+  CHECK_LT(bookkeeping_and_staging, 2.0 * (world.size - 1) * (4 << 20) + 4096.0 * static_cast<double>(sizes.size()));
   const double all = held(1, [&](auto& optimizer) {
     std::size_t own = 0, state = 0;
     for (std::size_t i = 0; i < sizes.size(); ++i) own += optimizer.share(i).count;

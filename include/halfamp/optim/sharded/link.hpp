@@ -68,7 +68,7 @@ class link {
   /// The longest message. On the host, what arrives should still be in a cache when it is summed.
   [[nodiscard]] std::size_t message_bytes() const {
     const std::size_t part = (std::size_t{on_stream ? 30 : 15} << 20) / std::max<std::size_t>(size_ - 1, 1) / 512 * 512;
-    return on_stream ? part : std::min(part, std::size_t{1} << 20);
+    return on_stream ? part : std::min(part, std::size_t{4} << 20);
   }
 
   /// In the executor's memory.
