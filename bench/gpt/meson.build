@@ -1,0 +1,3 @@
+if have_libtorch
+  alias_target('bench-gpt', gpt_example)
+endif

@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+source examples/gpt/needs.sh
