@@ -179,6 +179,11 @@ TEST_CASE("ranks that differ all refuse, and name the rank" * doctest::skip(worl
     if (is_odd) CHECK_REFUSED("rank 0 calls reduce_and_check", job.optimizer.gather_weights());
     if (!is_odd) refused(" calls gather_weights");
   }
+  SUBCASE("one rank alone uses the average") {
+    job.optimizer.keep_average(0.5);
+    if (is_odd) CHECK_REFUSED("rank 0 calls reduce_and_check", job.optimizer.use_average());
+    if (!is_odd) refused(" calls use_average");
+  }
   SUBCASE("a rate that is set after the check") {
     const auto verdict = job.optimizer.reduce_and_check(job.scaler);
     job.optimizer.set_lr(is_odd ? 2 : 1);

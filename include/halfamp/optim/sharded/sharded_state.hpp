@@ -243,8 +243,11 @@ class sharded_state final : public rank_team {
 template <class State, class Executor>
 class [[nodiscard]] shared_average_guard {
  public:
-  explicit shared_average_guard(const std::shared_ptr<State>& state)
-      : afterwards_{state}, own_(state->optimizer.use_average()) {
+  /// A refusal must send nothing more as it unwinds, since the other ranks may have no guard.
+  explicit shared_average_guard(const std::shared_ptr<State>& state) {
+    state->begin_on_host("use_average",
+                         [&] { own_.reset(new average_guard<Executor>(state->optimizer.use_average())); });
+    afterwards_.state = state;
     state->gather_weights();
   }
 
@@ -253,11 +256,12 @@ class [[nodiscard]] shared_average_guard {
     std::shared_ptr<State> state;
 
     ~gathers_at_end() {
+      if (!state) return;
       catching([&] { state->gather_weights(); },
                [](const char* cause) { warn_without_throwing("the weights still hold the average: ", cause); });
     }
   } afterwards_;
-  average_guard<Executor> own_;
+  std::unique_ptr<const average_guard<Executor>> own_;
 };
 
 }  // namespace halfamp::detail
