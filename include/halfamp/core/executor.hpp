@@ -10,9 +10,9 @@ namespace halfamp {
 
 /// `cpu_executor` or `cuda_executor`: a cheap handle on an engine, which its copies share.
 template <class T>
-concept executor = std::copyable<T> && requires(const T& exec) {
+concept executor = requires(const T& exec) {
   { detail::access::inside(exec) } -> std::convertible_to<std::shared_ptr<detail::memory_space>>;
-};
+} && std::copyable<T>;  // comes last: to copy a class that is made from any executor asks this concept again
 
 namespace detail {
 

@@ -12,7 +12,7 @@ namespace detail {
 /// By its bits, which -ffast-math leaves alone: those of a NaN and of a negative number are above infinity's.
 inline bool is_magnitude(double number) { return to_bits(number) <= 0x7ffULL << 52 || to_bits(number) == 1ULL << 63; }
 
-inline void check_options(const precision_options& options) {
+inline void validate(const precision_options& options) {
   if (options.type != dtype::float16 && options.type != dtype::bfloat16) {
     fail("the precision rewrite's type is ", name_of(options.type), "; use float16 or bfloat16");
   }
@@ -40,7 +40,7 @@ inline graph_store with_low_nodes(const graph_store& g, const precision_options&
 /// never clamped: one that does not fit keeps its readers in float. Activations are checked only against
 /// `options.ranges`. A second run changes nothing. The time is linear in the size of the graph.
 [[nodiscard]] inline graph rewrite_precision(const graph& g, const precision_options& options = {}) {
-  detail::check_options(options);
+  detail::validate(options);
   const detail::graph_store& store = detail::access::inside(g);
   if (!store.inner) return detail::access::make<graph>(detail::with_low_nodes(store, options));
   return detail::access::make<graph>(detail::folded(detail::with_low_nodes(detail::unfolded(store), options)));

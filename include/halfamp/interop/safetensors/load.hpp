@@ -179,11 +179,12 @@ void load(const fs::path& path, const holding<Executor, Rule, Size>& held,
           const std::function<void(const reader&)>& read_scaler, const std::function<void()>& resume_scaler) {
   auto& state = access::inside(held.optimizer);
   const call_scope call{state.engine()};
-  std::optional<loader<Executor, Rule, Size>> file;
+  std::unique_ptr<loader<Executor, Rule, Size>> file;
   std::string identity;
   held.ranks.together([&] {
     state.require_setting_up("load_checkpoint");
-    read_scaler(file.emplace(path, held).from);
+    file = std::make_unique<loader<Executor, Rule, Size>>(path, held);
+    read_scaler(file->from);
     identity = checksum_of(file->from.contents().entries);
   });
   held.ranks.require_same(identity, "has opened another checkpoint than rank 0: give every rank the same file");

@@ -84,14 +84,14 @@ void save(const fs::path& path, const holding<Executor, Rule, Size>& held,
           const std::function<std::string()>& scaler_text) {
   auto& state = access::inside(held.optimizer);
   const call_scope call{state.engine()};
-  std::optional<writer> file;
+  std::unique_ptr<writer> file;
   held.ranks.together([&] {
     state.require_setting_up("save_checkpoint");
     const tensor_names names{held.whole, std::type_identity<Rule>{}};
     metadata entries{{"optimizer", json_of_optimizer(held.optimizer, names)}};
     if (scaler_text) entries.emplace("scaler", scaler_text());
-    file.emplace(state.exec, std::move(entries),
-                 arrays_of(held.whole, state.parameters, names, state.average.is_kept()));
+    file = std::make_unique<writer>(state.exec, std::move(entries),
+                                    arrays_of(held.whole, state.parameters, names, state.average.is_kept()));
   });
   file->write(path, held.ranks);
 }

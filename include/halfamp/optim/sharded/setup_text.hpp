@@ -12,10 +12,10 @@ inline std::string text_of(bool setting) { return setting ? "true" : "false"; }
 template <class Executor, class Rule, class Size, class Use>
 void describe_options(const fused_optimizer<Executor, Rule, Size>& optimizer, const Use& use) {
   const auto& state = access::inside(optimizer);
+  const std::optional<double> decay = state.average_decay();
   use(concat("has ", name_of(state.size), ", seed ", state.seed, state.rounds_at_random ? ", stochastic_rounding" : "",
              state.rounds_at_random && !state.drops_masters ? ", keep_master" : "",
-             state.average_decay() ? concat(", an average with decay ", *state.average_decay()) : "", " and ",
-             optimizer.groups(), " groups"));
+             decay ? concat(", an average with decay ", *decay) : "", " and ", optimizer.groups(), " groups"));
   for (std::size_t group = 0; group < optimizer.groups(); ++group) {
     std::string line = concat("has group ", group, " with lr ", optimizer.lr(group), ", weight_decay ",
                               optimizer.options(group).weight_decay);

@@ -100,7 +100,7 @@ class sharded_state final : public rank_team {
   template <class Scale>
   pending<verdict> reduce_and_check(loss_scaler<executor_type, Scale>& scaler, check_options options) {
     const call_scope call{engine()};
-    std::optional<new_result<verdict>> result;
+    std::unique_ptr<new_result<verdict>> result;
     begin("reduce_and_check", [&] {
       if (access::inside(scaler).space != &engine())
         fail("the scaler comes from another executor: make the scaler and the optimizer from the same one");
@@ -108,7 +108,7 @@ class sharded_state final : public rank_team {
       validate(options);
       options.divisor = mul(options.divisor, static_cast<double>(size()));
       sharding::admit(scaler, optimizer.gradients(), options);
-      result.emplace(own().exec);
+      result = std::make_unique<new_result<verdict>>(own().exec);
     });
     checked_ = {};
     const auto fill = [&](const make_unscaling<Scale, measure>& make, const write_record<Scale>& write) {
