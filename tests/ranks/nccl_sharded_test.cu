@@ -20,8 +20,8 @@ struct host_ranks {
   [[nodiscard]] int ranks() const { return nccl.ranks(); }
 
   void all_gather(const void* mine, void* all, std::size_t bytes) const {
-    std::vector<std::span<std::byte>> from;
-    for (int i = 0; i < ranks(); ++i) from.emplace_back(static_cast<std::byte*>(all) + i * bytes, bytes);
+    std::vector<std::span<std::byte>> from(ranks());
+    for (int i = 0; i < ranks(); ++i) from[i] = {static_cast<std::byte*>(all) + i * bytes, bytes};
     all_to_all(std::vector(from.size(), std::span{static_cast<const std::byte*>(mine), bytes}), from);
   }
 
