@@ -7,7 +7,7 @@ from statistics import mean
 
 import curves
 
-SEEDS, STEPS, TOLERANCE = (1, 2, 3), 2500, 0.005
+SEEDS, STEPS, DECAY, TOLERANCE = (1, 2, 3), 2500, 0.1, 0.005
 
 # A way's validation loss by step.
 Losses = dict[str, dict[int, float]]
@@ -16,7 +16,8 @@ Losses = dict[str, dict[int, float]]
 def train(build: Path, seed: int) -> Losses:
     path = build / f"seed{seed}.tsv"
     program = build.parents[1] / "examples/gpt/gpt"
-    subprocess.run([program, f"--seed={seed}", f"--steps={STEPS}", "--threads=1", f"--curves={path}"], check=True)
+    settings = [f"--seed={seed}", f"--steps={STEPS}", f"--weight-decay={DECAY}"]
+    subprocess.run([program, *settings, "--threads=1", f"--curves={path}"], check=True)
     losses: Losses = {}
     for way, step, loss in (line.split("\t") for line in path.read_text().splitlines()):
         losses.setdefault(way, {})[int(step)] = float(loss)

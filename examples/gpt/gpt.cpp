@@ -20,6 +20,8 @@ struct Settings {
   int steps = 2000;
   int seed = 1;
   double lr = 3e-3;
+  /// Plain bfloat16 rounds a small decay away, so with one the ways would differ in more than their precision.
+  double weight_decay = 0;
 };
 
 struct Outcome {
@@ -79,7 +81,8 @@ Outcome train(const Way& way, const Windows& text, const Settings& settings, int
   at::manual_seed(static_cast<std::uint64_t>(settings.seed));
   Gpt model;
   model.to(way.type);
-  const Trainer trainer = way.make(model.parameters());
+  const Trainer trainer =
+      way.make(model.parameters(), torch::optim::AdamWOptions{}.betas({0.9, 0.95}).weight_decay(settings.weight_decay));
   const torch::Tensor order = at::randperm(text.training.size(0), torch::kLong);
 
   Outcome outcome{};
@@ -121,6 +124,7 @@ int main(int argc, char** argv) try {
       ->capture_default_str()
       ->check(CLI::Range(1, 10000000));
   app.add_option("--lr", settings.lr, "The highest learning rate")->capture_default_str()->check(CLI::Range(1e-9, 1.0));
+  app.add_option("--weight-decay", settings.weight_decay)->capture_default_str()->check(CLI::Range(0.0, 1.0));
   app.add_option("--seed", settings.seed, "Chooses the first weights and the batches")->capture_default_str();
   app.add_option("--threads", threads)->capture_default_str()->check(CLI::Range(1, 256));
   app.add_option("--curves", curves_path, "Write each way's validation loss at ten points to this file");

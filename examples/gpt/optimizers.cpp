@@ -7,10 +7,8 @@
 
 namespace {
 
-torch::optim::AdamWOptions options() { return torch::optim::AdamWOptions{}.betas({0.9, 0.95}).weight_decay(0.1); }
-
-Trainer with_libtorch(const std::vector<torch::Tensor>& parameters) {
-  const auto optimizer = std::make_shared<torch::optim::AdamW>(parameters, options());
+Trainer with_libtorch(const std::vector<torch::Tensor>& parameters, const torch::optim::AdamWOptions& options) {
+  const auto optimizer = std::make_shared<torch::optim::AdamW>(parameters, options);
   return {optimizer, [=] {
             torch::nn::utils::clip_grad_norm_(parameters, 1.0);
             optimizer->step();
@@ -18,8 +16,8 @@ Trainer with_libtorch(const std::vector<torch::Tensor>& parameters) {
 }
 
 template <class Size>
-Trainer with_halfamp(const std::vector<torch::Tensor>& parameters) {
-  const auto optimizer = std::make_shared<halfamp::libtorch::adamw>(parameters, options(), Size{});
+Trainer with_halfamp(const std::vector<torch::Tensor>& parameters, const torch::optim::AdamWOptions& options) {
+  const auto optimizer = std::make_shared<halfamp::libtorch::adamw>(parameters, options, Size{});
   // bfloat16 needs no loss scale. The scaler clips, and skips a step that is not finite.
   const auto scaler = std::make_shared<halfamp::libtorch::grad_scaler>(halfamp::scale_rule::fixed(1));
   return {optimizer, [=] {

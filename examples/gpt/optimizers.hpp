@@ -1,7 +1,7 @@
 // The five ways of training that the example compares.
 #pragma once
 
-#include <torch/optim/optimizer.h>
+#include <torch/optim/adamw.h>
 #include <torch/types.h>
 
 #include <functional>
@@ -16,7 +16,7 @@ struct Way {
   const char* name;
   /// Of the weights and their gradients.
   torch::Dtype type;
-  Trainer (*make)(const std::vector<torch::Tensor>& parameters);
+  Trainer (*make)(const std::vector<torch::Tensor>& parameters, const torch::optim::AdamWOptions& options);
 };
 
 extern const std::array<Way, 5> ways;
