@@ -90,6 +90,14 @@ gpu_runner() {
   fi
 }
 
+# Sets the usual folder up. A simulator reads only PTX, so machine code, and the check for spills, are left to .ci/builds.
+configure_dev() {
+  local runner options=()
+  runner=$(gpu_runner)
+  [[ $runner != */cudasim/run ]] || options=(-Dgencode=-arch=compute_75)
+  configure build/dev "-Dgpu_runner=$runner" "${options[@]}"
+}
+
 # run_tests FOLDER [MESON TEST ARGUMENTS]: builds and tests, and ends with the totals.
 run_tests() {
   local folder=$1 status=0

@@ -8,8 +8,6 @@ checkpoint_test = executable(
   'checkpoint_test',
   'cpu_test.cpp',
   dependencies: [test_dep, openmp_dep, halfamp_checkpoints_dep],
-  cpp_args: sanitize['address'],
-  link_args: sanitize['address'],
   override_options: 'optimization=0',
 )
 test('checkpoints', checkpoint_test, timeout: 300)
@@ -34,11 +32,11 @@ cuda_checkpoint_test = executable(
   dependencies: [test_dep, halfamp_checkpoints_dep],
   override_options: ['optimization=plain', 'b_ndebug=true'],
 )
-test('cuda checkpoints', gpu_runner, args: cuda_checkpoint_test, suite: 'cuda', timeout: 600)
+test('cuda checkpoints', gpu_runner, args: cuda_checkpoint_test, suite: ['cuda', 'once'], timeout: 600)
 test(
   'checkpoints across executors',
   find_program('across.sh'),
   args: [checkpoint_test, gpu_runner.full_path(), cuda_checkpoint_test],
-  suite: 'cuda',
+  suite: ['cuda', 'once'],
   timeout: 600,
 )

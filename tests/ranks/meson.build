@@ -78,7 +78,7 @@ if nccl_dep.found() and halfamp_checkpoints_dep.found()
     dependencies: [test_dep, nccl_dep],
     kwargs: nccl_settings,
   )
-  test('cuda sharded', gpu_runner, args: on_mock, suite: 'cuda', timeout: 600)
+  test('cuda sharded', gpu_runner, args: on_mock, suite: ['cuda', 'once'], timeout: 600)
   test('nccl sharded', find_program('each_gpu.sh'), args: on_nccl, suite: ['gpu', 'once'], timeout: 300)
 else
   skipped_tests += 'cuda sharded'
