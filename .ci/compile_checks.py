@@ -79,7 +79,8 @@ def commands(build: Path, files: list[Path]) -> list[list[str]]:
             result.append(["clang-tidy-19", "--quiet", str(file), "--", *language, *known])
         elif file.is_relative_to(include) and file.suffix == ".cuh":
             warnings = ["-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"]
-            source = ["-x", "cu", "-include", str(file), "-c", os.devnull, "-o", os.devnull]
+            stop = "-c" if file.name == "cuda.cuh" else "-ptx"  # which parses the host's code too
+            source = ["-x", "cu", "-include", str(file), stop, os.devnull, "-o", os.devnull]
             result.append(["nvcc", "-std=c++20", *warnings, f"-I{include}", *source])
         elif file.is_relative_to(include):
             source = ["-x", "c++", "-include", str(file), os.devnull]

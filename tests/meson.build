@@ -69,7 +69,8 @@ foreach name, sources : cuda_tests
       # Host code is left unoptimised. With 0, Meson would ask for unoptimised kernels too.
       override_options: ['optimization=plain', 'b_ndebug=true'],
     )
-    test(name, gpu_runner, args: program, suite: 'cuda', timeout: 600, priority: 1)
+    suites = name == 'cuda state sizes' ? ['cuda', 'long'] : ['cuda']
+    test(name, gpu_runner, args: program, suite: suites, timeout: 600, priority: 1)
     if name == 'cuda optimizers'
       tiles = [program, '--test-case=*whole tiles*']
       test('whole tiles on 132 SMs', gpu_runner, args: tiles, env: 'CUDASIM_SMS=132', suite: 'cuda', timeout: 600)

@@ -14,6 +14,6 @@ test(
   find_program('../../tests/examples/checkpoint.sh'),
   args: checkpoint,
   env: ['OMP_WAIT_POLICY=passive'],
-  suite: 'once',
+  suite: ['once', 'long'],
   timeout: 300,
 )

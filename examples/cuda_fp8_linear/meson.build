@@ -10,7 +10,7 @@ if cublas_lt_dep.found()
     override_options: ['optimization=plain', 'b_ndebug=true'],
   )
   # Without a GPU that has FP8 products it is built, and then skipped.
-  test('cuda fp8 linear', cuda_fp8_linear, suite: ['gpu', 'once'], timeout: 300)
+  test('cuda fp8 linear', cuda_fp8_linear, suite: ['gpu', 'once', 'long'], timeout: 300)
 else
   test('cuda fp8 linear', find_program('sh'), args: ['-c', 'exit 77'], suite: 'once')
 endif

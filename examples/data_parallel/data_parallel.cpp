@@ -16,7 +16,8 @@ static void train(const Task& task, int epochs, int stop_at, const std::string& 
   halfamp::loss_scaler scaler{exec, short_run_rule};
   halfamp::sharded_optimizer opt{halfamp::sgd{exec, {.momentum = 0.9}}, halfamp::mpi_ranks{MPI_COMM_WORLD}};
   network.for_each_parameter([&](const char* name, Parameter& p) {
-    opt.add(p.value.data(), p.value.type(), p.gradient.data(), p.gradient.type(), p.value.size(), name);
+    using half = halfamp::float16;
+    opt.add(static_cast<half*>(p.value.data()), static_cast<half*>(p.gradient.data()), p.value.size(), name);
   });
   if (std::filesystem::exists(checkpoint)) halfamp::load_checkpoint(checkpoint, opt, scaler);
 

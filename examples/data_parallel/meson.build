@@ -16,6 +16,6 @@ test(
   args: [files('../../tests/ranks/data_parallel.py'), mpirun.full_path(), data_parallel],
   env: mpi_env + {'OMP_NUM_THREADS': '1'},
   is_parallel: false,
-  suite: 'once',
+  suite: ['once', 'long'],
   timeout: 600,
 )

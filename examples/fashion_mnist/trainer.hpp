@@ -78,7 +78,9 @@ struct Trainer {
 
   explicit Trainer(const halfamp::scale_rule& rule) : scaler(exec, rule) {
     network.for_each_parameter([&](const char* name, Parameter& p) {
-      optimizer.add(p.value.data(), p.value.type(), p.gradient.data(), p.gradient.type(), p.value.size(), name);
+      halfamp::with_dtype<float, halfamp::float16, halfamp::bfloat16>(p.value.type(), [&]<class T>() {
+        optimizer.add(static_cast<T*>(p.value.data()), static_cast<T*>(p.gradient.data()), p.value.size(), name);
+      });
     });
   }
 

@@ -32,11 +32,11 @@ cuda_checkpoint_test = executable(
   dependencies: [test_dep, halfamp_checkpoints_dep],
   override_options: ['optimization=plain', 'b_ndebug=true'],
 )
-test('cuda checkpoints', gpu_runner, args: cuda_checkpoint_test, suite: ['cuda', 'once'], timeout: 600)
+test('cuda checkpoints', gpu_runner, args: cuda_checkpoint_test, suite: ['cuda', 'once', 'long'], timeout: 600)
 test(
   'checkpoints across executors',
   find_program('across.sh'),
   args: [checkpoint_test, gpu_runner.full_path(), cuda_checkpoint_test],
-  suite: ['cuda', 'once'],
+  suite: ['cuda', 'once', 'long'],
   timeout: 600,
 )

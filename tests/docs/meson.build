@@ -35,5 +35,6 @@ foreach name, settings : snippets
     build_by_default: false,
     kwargs: settings,
   )
-  test('docs ' + name, program, suite: name.startswith('libtorch') ? ['libtorch', 'once'] : 'once')
+  suites = {'libtorch_snippets.cpp': ['libtorch'], 'snippets.cu': ['long']}.get(name, [])
+  test('docs ' + name, program, suite: suites + 'once')
 endforeach

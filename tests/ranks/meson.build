@@ -32,12 +32,12 @@ if have_mpi
       mpirun,
       args: ['-n', ranks, mpi_test],
       env: mpi_env + {'HALFAMP_TEST_RANKS': ranks},
-      suite: 'once',
+      suite: ['once', 'long'],
       timeout: 120,
     )
   endforeach
   if halfamp_checkpoints_dep.found()
-    once = {'env': mpi_env, 'suite': 'once', 'timeout': 300}
+    once = {'env': mpi_env, 'suite': ['once', 'long'], 'timeout': 300}
     test('mpi killed while saving', find_program('killed.sh'), args: [mpirun.full_path(), mpi_test], kwargs: once)
     test('mpi over tcp', find_program('namespaces.sh'), args: [mpirun.full_path(), mpi_test], kwargs: once)
     test('mpi large share', mpirun, args: ['-n', '1', mpi_test, '--test-case=*2^31*', '--no-skip'], kwargs: once)
@@ -58,7 +58,7 @@ endif
 nccl_settings = {'override_options': ['optimization=plain', 'b_ndebug=true'], 'build_by_default': false}
 if nccl_dep.found()
   nccl_test = executable('nccl_test', 'nccl_test.cu', dependencies: [test_dep, nccl_dep], kwargs: nccl_settings)
-  test('nccl', nccl_test, env: {'NCCL_SOCKET_IFNAME': 'lo'}, suite: ['gpu', 'once'], timeout: 300)
+  test('nccl', nccl_test, env: {'NCCL_SOCKET_IFNAME': 'lo'}, suite: ['gpu', 'once', 'long'], timeout: 300)
 else
   test('nccl', find_program('sh'), args: ['-c', 'echo "skipped: no nvcc or no NCCL"; exit 77'], suite: ['gpu', 'once'])
 endif
@@ -78,8 +78,8 @@ if nccl_dep.found() and halfamp_checkpoints_dep.found()
     dependencies: [test_dep, nccl_dep],
     kwargs: nccl_settings,
   )
-  test('cuda sharded', gpu_runner, args: on_mock, suite: ['cuda', 'once'], timeout: 600)
-  test('nccl sharded', find_program('each_gpu.sh'), args: on_nccl, suite: ['gpu', 'once'], timeout: 300)
+  test('cuda sharded', gpu_runner, args: on_mock, suite: ['cuda', 'once', 'long'], timeout: 600)
+  test('nccl sharded', find_program('each_gpu.sh'), args: on_nccl, suite: ['gpu', 'once', 'long'], timeout: 300)
 else
   skipped_tests += 'cuda sharded'
 endif

@@ -5,6 +5,7 @@
 #include <halfamp/core/list_contents.hpp>
 
 #include <utility>
+#include <vector>
 
 namespace halfamp {
 
