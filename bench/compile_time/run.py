@@ -10,7 +10,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 RELEASE = "828e0b8"
-COMPILERS = {"g++": ["-x", "c++"], "clang++-19": ["-x", "c++"], "nvcc": ["-x", "cu", "-arch=sm_90"]}
+COMPILERS = {"g++": ["-x", "c++"], "nvcc": ["-x", "cu", "-arch=sm_90"]}
 CASES = {
     "the include": [],
     "the loop, float": ["-DELEMENT=float"],

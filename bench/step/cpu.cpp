@@ -37,6 +37,7 @@ struct host {
                      std::vector<halfamp::state_array> state) {
     std::erase_if(state, [](const auto& array) { return array.format == halfamp::state_format::block_scales; });
     std::vector<bench::bare_tensor> bare;
+    bare.reserve(sizes.size());
     for (std::size_t i = 0; i < sizes.size(); ++i)
       bare.push_back({sizes[i],
                       2,
