@@ -16,15 +16,11 @@ constexpr bool all_can_be_paired(const block_signature<Block, Operands...>&) {
   return (can_be_paired<Operands> && ...);
 }
 
-/// The integer that two neighbours make up.
-template <class Bits>
-using pair_of = std::conditional_t<sizeof(Bits) == 1, std::uint16_t, std::uint32_t>;
-
 template <class Operand, class Pack>
 HALFAMP_DETAIL_INLINE pack_of<Operand, Pack> decode_pairs(const typename Operand::bits* from) {
   constexpr int width = 8 * sizeof *from;
   typename Pack::isa::words both;
-  codec<typename Pack::isa>::load_integers(both, reinterpret_cast<const pair_of<typename Operand::bits>*>(from));
+  codec<typename Pack::isa>::template load_integers<2>(both, from);
   if constexpr (Operand::is_integer) {
     const decltype(both) parts[] = {both & ((1U << width) - 1), both >> width};
     return parts;
@@ -37,14 +33,13 @@ HALFAMP_DETAIL_INLINE pack_of<Operand, Pack> decode_pairs(const typename Operand
 template <class Operand, bool Fits, class Isa, class Values>
 HALFAMP_DETAIL_INLINE void encode_pairs(typename Operand::bits* to, const Values& x) {
   constexpr int width = 8 * sizeof *to;
-  auto* pairs = reinterpret_cast<pair_of<typename Operand::bits>*>(to);
   if constexpr (Operand::is_integer) {
-    codec<Isa>::store_integers(pairs, (x.part[0] & ((1U << width) - 1)) | x.part[1] << width);
+    codec<Isa>::template store_integers<2>(to, (x.part[0] & ((1U << width) - 1)) | x.part[1] << width);
   } else {
     typename Isa::words even, odd;
     codec<Isa>::template round_to_high_half<Fits>(even, x.part[0]);
     codec<Isa>::template round_to_high_half<Fits>(odd, x.part[1]);
-    codec<Isa>::store_integers(pairs, even >> 16 | (odd & 0xffff0000U));
+    codec<Isa>::template store_integers<2>(to, even >> 16 | (odd & 0xffff0000U));
   }
 }
 

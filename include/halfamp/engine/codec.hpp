@@ -97,12 +97,13 @@ struct codec {
     }
   }
 
+  /// `InLane` neighbours make up one lane.
   HALFAMP_DETAIL_ANY_CALLEE
-  template <class Unsigned>
+  template <int InLane = 1, class Unsigned>
   HALFAMP_DETAIL_INLINE static void load_integers(words& out, const Unsigned* from) {
-    if constexpr (sizeof *from == 4) {
+    if constexpr (InLane * sizeof *from == 4) {
       __builtin_memcpy(&out, from, sizeof out);
-    } else if constexpr (sizeof *from == 2) {
+    } else if constexpr (InLane * sizeof *from == 2) {
       halves raw;
       __builtin_memcpy(&raw, from, sizeof raw);
       Isa::widen(out, raw);
@@ -112,11 +113,11 @@ struct codec {
   }
 
   HALFAMP_DETAIL_ANY_CALLEE
-  template <class Unsigned>
+  template <int InLane = 1, class Unsigned>
   HALFAMP_DETAIL_INLINE static void store_integers(Unsigned* to, const words& x) {
-    if constexpr (sizeof *to == 4) {
+    if constexpr (InLane * sizeof *to == 4) {
       __builtin_memcpy(to, &x, sizeof x);
-    } else if constexpr (sizeof *to == 2) {
+    } else if constexpr (InLane * sizeof *to == 2) {
       halves raw;
       Isa::narrow(raw, x & 0xffffU);
       __builtin_memcpy(to, &raw, sizeof raw);
