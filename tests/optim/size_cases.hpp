@@ -29,8 +29,7 @@ TEST_CASE("smaller state takes 6 and 3.03 bytes a parameter, in arrays that say 
   CHECK_REFUSED("the state's size is 7", test::small_adamw{static_cast<halfamp::state_size>(7), {}, ones});
 }
 
-TEST_CASE("smaller state moves the weights as full state does, over 2,000 noisy steps" *
-          doctest::skip(test::simulated)) {
+TEST_CASE("smaller state moves the weights as full state does, over 2,000 noisy steps" * doctest::skip(test::is_slow)) {
   for (const double mean : {0.0, 0.25}) {
     const auto train = [&](halfamp::state_size size) {
       test::small_adamw run{size, {.lr = 1e-4, .weight_decay = 0}, test::filled(2048, 0)};
@@ -100,8 +99,7 @@ TEST_CASE_TEMPLATE("the roundings of the weight and of each moment are unbiased 
   }
 }
 
-TEST_CASE("a second moment falls by a thousandth a step, and steps regain their size" *
-          doctest::skip(test::simulated)) {
+TEST_CASE("a second moment falls by a thousandth a step, and steps regain their size" * doctest::skip(test::is_slow)) {
   for (const auto size : test::smaller_sizes) {
     test::small_adamw run{size, {.lr = 1e-3, .weight_decay = 0}, test::filled(512, 0)};
     run.step(test::filled(512, 1));
@@ -153,7 +151,7 @@ TEST_CASE("a NaN in a step with no check spoils its own weight, and not its neig
   }
 }
 
-TEST_CASE("steps far below a bfloat16's spacing add up" * doctest::skip(test::simulated)) {
+TEST_CASE("steps far below a bfloat16's spacing add up" * doctest::skip(test::is_slow)) {
   for (const auto size : test::smaller_sizes) {
     test::small_adamw run{size, {.lr = 1e-6, .weight_decay = 0}, test::filled(512, 1)};
     run.step(test::filled(512, 1), 10000);

@@ -10,6 +10,9 @@ namespace test {
 
 using halfamp::bfloat16, halfamp::state_format, halfamp::state_size;
 
+/// Runs of many thousand steps are left out under a simulator, a sanitizer or an emulator.
+inline const bool is_slow = simulated || std::getenv("HALFAMP_TEST_SLOW") != nullptr;
+
 inline constexpr state_size smaller_sizes[] = {halfamp::half_state, halfamp::quarter_state};
 
 template <class T>
