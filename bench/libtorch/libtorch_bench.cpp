@@ -110,6 +110,7 @@ void compare_step(const model& net) {
   halfamp::libtorch::adamw fused{net.parameters};
   torch::optim::AdamW plain{net.parameters};
   std::vector<at::Tensor> states;
+  states.reserve(net.parameters.size());
   for (const at::Tensor& x : net.parameters)
     states.push_back(at::zeros({sizeof(Bits) == 2 ? 3 : 2, x.numel() + 176}, c10::kInt));  // rows on other cache sets
   const std::initializer_list<way> ways = {
