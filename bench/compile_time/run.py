@@ -16,7 +16,7 @@ CASES = {
     "the loop, float": ["-DELEMENT=float"],
     "the loop, bfloat16": ["-DELEMENT=halfamp::bfloat16"],
 }
-ROUNDS = 3
+ROUNDS = 2
 
 
 def seconds(compiler: str, flags: list[str], tree: Path) -> float:
