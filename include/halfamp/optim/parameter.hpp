@@ -43,6 +43,9 @@ struct parameter {
   /// Where it begins in a tensor that it is a share of. That chooses its random bits too.
   std::size_t first_element = 0;
 
+  /// The index that chooses its random bits.
+  [[nodiscard]] std::size_t random_index() const { return saved_index.value_or(index); }
+
   [[nodiscard]] std::byte* array(int slot) const { return state.arrays[slot].get(); }
 
   /// Whether its rule and its types call for an array. The average is the optimizer's choice.
@@ -113,7 +116,7 @@ struct parameter {
   [[nodiscard]] Row row_with(Others*... others) const {
     return {{const_cast<void*>(weights.data), array(master_slot), const_cast<std::remove_const_t<Others>*>(others)...},
             weights.count,
-            static_cast<std::uint32_t>(saved_index.value_or(index)),
+            static_cast<std::uint32_t>(random_index()),
             kind_of_form(weights.type, has_master)};
   }
 };

@@ -84,8 +84,7 @@ class row_move {
                    ready<expand_moment<Size>>{});
         gather<std::uint32_t>(engine, before, after);
         engine.map(only(state_row{{to.array(slot), to.array(scales), after}, new_count_}),
-                   ready<compress_moment<Size>>{
-                       {{conversion_key(seed, steps, from.saved_index.value_or(from.index), slot), true}}});
+                   ready<compress_moment<Size>>{{{conversion_key(seed, steps, from.random_index(), slot), true}}});
       }
     }
   }

@@ -124,7 +124,7 @@ class loader {
     through_.space.write(state_.parameters.all()[place].steps, &saved.steps, sizeof saved.steps);
     for (parameter_list* list : {&state_.parameters, &held_.whole}) {
       const parameter& tensor = list->all()[place];
-      if (tensor.is_active != saved.is_active || tensor.saved_index.value_or(tensor.index) != saved.index)
+      if (tensor.is_active != saved.is_active || tensor.random_index() != saved.index)
         list->change(tensor.index, [&](parameter& changed) {
           changed.is_active = saved.is_active;
           changed.saved_index = saved.index;

@@ -45,7 +45,7 @@ inline std::string json_of_tensors(const parameter_list& parameters, const tenso
     std::int64_t steps = 0;
     space.read(&steps, tensor->steps, sizeof steps);
     tensors.add(name, json_writer{}
-                          .add("index", concat(tensor->saved_index.value_or(tensor->index)))
+                          .add("index", concat(tensor->random_index()))
                           .add("group", concat(tensor->options.group))
                           .add("steps", concat(steps))
                           .add("active", json_of(tensor->is_active))
