@@ -50,27 +50,30 @@ void read(const std::vector<bare_tensor>& tensors) {
   });
 }
 
-/// Prefetches `Ahead` bytes ahead, if any. Two vectors of each of the first `Arrays` of the state are moved at a time.
+/// Prefetches `Ahead` bytes ahead, if any.
+template <int Ahead>
+vector* touch(vector* address) {
+  if (Ahead != 0) __builtin_prefetch(address + Ahead / width);
+  return address;
+}
+
+/// Two vectors of each of the first `Arrays` of the state are moved at a time.
 template <int Ahead, std::size_t Arrays>
 void update(const std::vector<bare_tensor>& tensors) {
   for_each_piece(tensors, [](const bare_tensor& tensor, std::size_t first, std::size_t count) {
     const bare_tensor t = tensor;
     vector zero = {};
     asm volatile("" : "+m"(zero));
-    const auto touch = [](vector* address) {
-      if (Ahead != 0) __builtin_prefetch(address + Ahead / width);
-      return address;
-    };
     for (std::size_t i = first; i + width / 2 <= first + count; i += width / 2) {
-      vector slope = *touch(at(t.gradients, i * t.element_bytes));
-      if (t.element_bytes == 4) slope |= *touch(at(t.gradients, i * 4 + width));
+      vector slope = *touch<Ahead>(at(t.gradients, i * t.element_bytes));
+      if (t.element_bytes == 4) slope |= *touch<Ahead>(at(t.gradients, i * 4 + width));
       slope &= zero;
       vector held[2 * Arrays];
 #pragma GCC unroll 6
-      for (std::size_t k = 0; k < 2 * Arrays; ++k) held[k] = *touch(at(t.state[k / 2], i * 4 + k % 2 * width));
+      for (std::size_t k = 0; k < 2 * Arrays; ++k) held[k] = *touch<Ahead>(at(t.state[k / 2], i * 4 + k % 2 * width));
 #pragma GCC unroll 6
       for (std::size_t k = 0; k < 2 * Arrays; ++k) *at(t.state[k / 2], i * 4 + k % 2 * width) = held[k] ^ slope;
-      if (t.low_weights != nullptr) *touch(at(t.low_weights, i * 2)) = held[0];
+      if (t.low_weights != nullptr) *touch<Ahead>(at(t.low_weights, i * 2)) = held[0];
     }
   });
 }
@@ -82,19 +85,15 @@ void update_small(const std::vector<bare_tensor>& tensors) {
     const bare_tensor t = tensor;
     vector zero = {};
     asm volatile("" : "+m"(zero));
-    const auto touch = [](vector* address) {
-      if (Ahead != 0) __builtin_prefetch(address + Ahead / width);
-      return address;
-    };
     for (std::size_t i = first; i + width / Bytes <= first + count; i += width / Bytes) {
       vector slope = {};
 #pragma GCC unroll 2
       for (std::size_t k = 0; k < 2 / Bytes; ++k) {
-        slope = *touch(at(t.gradients, 2 * i + k * width)) & zero;
-        *touch(at(t.low_weights, 2 * i + k * width)) ^= slope;
+        slope = *touch<Ahead>(at(t.gradients, 2 * i + k * width)) & zero;
+        *touch<Ahead>(at(t.low_weights, 2 * i + k * width)) ^= slope;
       }
 #pragma GCC unroll 3
-      for (void* array : t.state) *touch(at(array, i * Bytes)) ^= slope;
+      for (void* array : t.state) *touch<Ahead>(at(array, i * Bytes)) ^= slope;
     }
   });
 }
